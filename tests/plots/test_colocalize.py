@@ -35,7 +35,7 @@ def loco_twin(shares, positions, bandwidth):
 @pytest.mark.parametrize("bandwidth", [1.2, 2.5])
 @pytest.mark.parametrize("layout", ["grid", "scattered"])
 def test_scores_match_scipy(layout, bandwidth, monkeypatch):
-    monkeypatch.setattr(colocalization, "_VALUES_PER_BLOCK", 500)
+    monkeypatch.setattr(colocalization, "_NEIGHBOURS_PER_BLOCK", 100)
     rng = np.random.default_rng(0)
     grid = np.tile(np.mgrid[:7, :6].reshape(2, -1).T, (2, 1)) * 100.0
     positions = grid if layout == "grid" else rng.uniform(0, 600, grid.shape)

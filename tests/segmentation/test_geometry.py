@@ -115,8 +115,9 @@ def test_stain_features_recover_the_stains_that_were_mixed():
     haematoxylin, eosin = np.where(radius < 10, 1.2, 0.1), np.where(radius < 10, 0.2, 0.6)
     light = np.exp(-haematoxylin[..., None] * features.HAEMATOXYLIN - eosin[..., None] * features.EOSIN)
     outlines = Outlines.of(np.array([shapely.Point(40, 40).buffer(10, quad_segs=64)]))
-    maps = features.stain_maps(light.astype("f4"), dark_field=False)
-    row = features.measure_stain(outlines, np.array([[40, 40]]), maps, Window(0, 0, 80, 80))[0]
+    row = features.measure_stain(
+        outlines, np.array([[40, 40]]), light.astype("f4"), False, Window(0, 0, 80, 80)
+    )[0]
     np.testing.assert_allclose(row, [1.2, 0, 0, 0, 0.1, 0, 0.2, 0.6], atol=1e-3)
 
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 from scipy import sparse
 
 from nucleospot._core.deconvolution.columns import project
+from nucleospot._core.kernels import kernel
 
 # Two halves of one type lie at about 1, in units of their own sampling error.
 _LEAST_SEPARATION = 1.25
@@ -26,7 +26,7 @@ class ReferenceSummary:
     has_cells: bool = True  # False for a signature table
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _add_cells(
     indptr: np.ndarray,
     indices: np.ndarray,

@@ -3,16 +3,14 @@
 The rates are CPU seconds of one x86 server core. `benchmarks/inputs.py growth` holds them against runs.
 """
 
-import dask
 import numpy as np
-from dask.system import CPU_COUNT
 
 from nucleospot import _keys
 from nucleospot._pipeline.plan import Plan
 from nucleospot._pipeline.summary import Lines
 from nucleospot._slide.measures import neighbour_distances
 from nucleospot._slide.transforms import raster_size, scale_of
-from nucleospot._tiling.execute import active_client
+from nucleospot._tiling.execute import active_client, local_threads
 
 _START_SECONDS = np.array([5.0, 15.0])
 _SECONDS_PER_SPOT_AND_TYPE = {"adaptive": (5e-7, 8e-6), "sonar": (1e-4, 2e-3), "spotiphy": (1e-3, 2e-2)}
@@ -31,7 +29,7 @@ _BYTES_PER_SPOT, _BYTES_PER_SPOT_AND_TYPE = 700, 40
 def count_threads() -> int:
     if client := active_client():
         return max(sum(client.nthreads().values()), 1)
-    return dask.config.get("num_workers", None) or CPU_COUNT
+    return local_threads()
 
 
 def describe(plan: Plan, n_threads: int) -> Lines:

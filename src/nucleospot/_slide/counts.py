@@ -10,10 +10,11 @@ import pandas as pd
 import xxhash
 from scipy import sparse
 
+from nucleospot._core.csr import csr_view
 from nucleospot._core.transforms import COUNTS, LOGGED, kind_of_values
 from nucleospot._errors import NucleospotError, listing, warn
 from nucleospot._slide.genes import gene_namings
-from nucleospot._slide.matrix import csr_view, open_rows
+from nucleospot._slide.matrix import open_rows
 from nucleospot._store.records import fingerprint
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 MAX_GENES = 200_000
 RAW = ".raw"
 _LARGEST_COUNT = 2**31 - 1
+_MOST_HELD_BLOCKS = 8
 _SAMPLE_RUNS, _SAMPLE_RUN_ROWS = 4, 16
 
 logger = logging.getLogger("nucleospot")
@@ -56,9 +58,18 @@ class Counts:
         stop = min(stop, self.shape[0])
         return self._standard(self._source.read(start, stop), range(start, stop))
 
-    def take(self, sorted_rows: np.ndarray) -> sparse.csr_matrix:
-        sorted_rows = np.asarray(sorted_rows, np.intp)
-        return self._standard(self._source.take(sorted_rows), sorted_rows)
+    def take(self, rows: np.ndarray) -> sparse.csr_matrix:
+        """These rows, in this order."""
+        rows = np.asarray(rows, np.intp)
+        return self._standard(self._source.take(rows), rows)
+
+    def held(self) -> "Counts":
+        """The same counts in memory, if they are small enough. For steps that read them several times."""
+        if self._source.in_memory or len(self.blocks()) > _MOST_HELD_BLOCKS:
+            return self
+        held = Counts(self.rows(0, self.shape[0]), self.var, self.slot, self._what, self._row_names)
+        held._clean = True
+        return held
 
     def scan(self) -> Iterator[tuple[slice, sparse.csr_matrix]]:
         """Every block in turn. The fingerprint is taken on the way, which spares a file a second reading."""

@@ -80,7 +80,7 @@ class Deconvolved:
         return table.raw.var if self.record.parameters["layer"] == RAW else table.var
 
     def counts(self) -> Counts:
-        counts = find_counts(self.spots.table, layer=self.record.parameters["layer"])
+        counts = find_counts(self.spots.table, layer=self.record.parameters["layer"]).held()
         require_unchanged(counts.fingerprint(), self.record.inputs["counts"], "counts", "ns.tl.deconvolve()")
         return counts
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from nucleospot._core.csr import csr_view
 from nucleospot._errors import NucleospotError
 from nucleospot._store.tables import stored_matrix
 
@@ -15,16 +16,6 @@ BLOCK_VALUES = 2**22
 _BLOCK_ROWS = 2**16
 # A file stored by columns is scanned once for each block of rows, so its blocks are as large as is safe.
 _SCANNED_BLOCK_VALUES = 3 * 2**23
-
-
-def csr_view(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, n_columns: int) -> sparse.csr_matrix:
-    """A CSR matrix on these very arrays. SciPy's constructor would copy slices of larger ones."""
-    index_type = np.int32 if len(data) < 2**31 else np.int64
-    matrix = sparse.csr_matrix((len(indptr) - 1, n_columns), dtype=data.dtype)
-    matrix.data = data
-    matrix.indices = indices.astype(index_type, copy=False)
-    matrix.indptr = indptr.astype(index_type, copy=False)
-    return matrix
 
 
 def _as_csr(block: Any) -> sparse.csr_matrix:
@@ -80,6 +71,9 @@ class Rows:
         return _as_csr(block.compute(scheduler="synchronous") if hasattr(block, "dask") else block)
 
     def take(self, rows: np.ndarray) -> sparse.csr_matrix:
+        if (np.diff(rows) < 0).any():
+            ascending, places = np.unique(rows, return_inverse=True)
+            return self.take(ascending)[places]
         groups = np.split(rows, np.searchsorted(rows, [stop for _, stop in self.blocks()]))
         parts = [self.read(group[0], group[-1] + 1)[group - group[0]] for group in groups if len(group)]
         return sparse.vstack(parts, format="csr") if parts else sparse.csr_matrix((0, self.shape[1]))

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -56,17 +56,9 @@ def _write(element: Any, name: str, record: Record, folder: Path, zarr_format: i
         ((kind, _, _),) = staged.gen_elements()
         group = zarr.open_group(folder / kind / name, mode="r+", use_consolidated=False)
         if streamed:
-            write_counts(group, _blocks(element.X, f"Writing {name}"), element.shape, element.X.dtype)
+            write_counts(group, stream_blocks(element.X, f"Writing {name}"), element.shape, element.X.dtype)
     group.attrs[_keys.RECORD] = record.to_json()
     return kind
-
-
-def _blocks(matrix: Any, description: str) -> Iterable[sparse.csr_matrix]:
-    blocks = stream_blocks(matrix, description) if hasattr(matrix, "dask") else [matrix]
-    return (
-        block if sparse.issparse(block) and block.format == "csr" else sparse.csr_matrix(block)
-        for block in blocks
-    )
 
 
 @contextmanager

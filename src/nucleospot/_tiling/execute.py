@@ -60,6 +60,10 @@ def single_threaded() -> Iterator[None]:
         yield
 
 
+def local_threads() -> int:
+    return dask.config.get("num_workers", None) or CPU_COUNT
+
+
 def active_client() -> Any:
     """The distributed client that Dask would use now, or None."""
     if "distributed" not in sys.modules:
@@ -163,13 +167,26 @@ def _gather(client: Any, futures: list[Any], description: str) -> list[Any]:
         ) from error
 
 
-def stream_blocks(array: Any, description: str) -> Iterator[Any]:
-    """The blocks of a Dask array in order, computed on this process's threads, a few at a time."""
-    blocks = array.to_delayed().ravel().tolist()
-    n_threads = min(dask.config.get("num_workers", None) or CPU_COUNT, _MOST_BLOCKS_AT_ONCE)
+def map_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Results in order, from this process's threads. Only a few are computed before they are taken."""
+    n_threads = min(local_threads(), _MOST_BLOCKS_AT_ONCE)
     running: deque[Future] = deque()
     with single_threaded(), ThreadPoolExecutor(n_threads) as pool:
-        for number in progress(description, iterable=range(len(blocks))):
-            for block in blocks[number + len(running) : number + n_threads]:
-                running.append(pool.submit(block.compute, scheduler="synchronous", callbacks=()))
-            yield running.popleft().result()
+        try:
+            for item in items:
+                running.append(pool.submit(function, item))
+                if len(running) > n_threads:
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def stream_blocks(array: Any, description: str) -> Iterable[Any]:
+    """The blocks of a Dask array in order, a few at a time. Any other array is one block."""
+    if not hasattr(array, "dask"):
+        return [array]
+    blocks = array.to_delayed().ravel().tolist()
+    computed = map_threads(lambda block: block.compute(scheduler="synchronous", callbacks=()), blocks)
+    return progress(description, iterable=computed, total=len(blocks))

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import dask
 import numpy as np
-from dask.system import CPU_COUNT
 
 from nucleospot._core.segmentation import features
 from nucleospot._core.segmentation.detectors import Detector, Found
@@ -13,7 +11,7 @@ from nucleospot._core.segmentation.outlines import Outlines, centroids
 from nucleospot._core.segmentation.resample import Pixels, Shape, resample
 from nucleospot._core.segmentation.tissue import Staining, share_out
 from nucleospot._core.segmentation.window import Window
-from nucleospot._tiling.execute import map_tasks
+from nucleospot._tiling.execute import local_threads, map_tasks
 from nucleospot._tiling.pyramid import LazyWindow, Pyramid, scale_between
 from nucleospot._tiling.survey import Survey
 
@@ -38,9 +36,7 @@ class _Meter:
     def measure(self, pixels: Pixels, window: Window, outlines: Outlines, centres: np.ndarray) -> np.ndarray:
         low = self.staining.low if self.staining.dark_field else 0.0
         light = resample(pixels, self.shape, window, low, self.staining.high)
-        return features.measure_stain(
-            outlines, centres, features.stain_maps(light, self.staining.dark_field), window
-        )
+        return features.measure_stain(outlines, centres, light, self.staining.dark_field, window)
 
 
 class _Tile(NamedTuple):
@@ -67,7 +63,7 @@ class _Finder:
         )
         del image
         scale = scale_between(self.shape, self.meter.shape)
-        outlines, centres = Outlines.of(found.polygons(scale)), (found.points + 0.5) * scale[::-1]
+        outlines, centres = found.outlines(scale), (found.points + 0.5) * scale[::-1]
         return found, self.meter.measure(
             pixels, self.meter.window_round(tile.window, self.shape), outlines, centres
         )
@@ -86,7 +82,7 @@ def find_nuclei(
     shape, level = grid = pyramid.grid(microns)
     meter = _Meter(pyramid.grid(features.MICRONS_PER_PIXEL).shape, survey.staining)
     windows, tiles = survey.tissue.tiles(shape, pyramid.tile_size(grid, tile_size)), []
-    for window in share_out(windows, dask.config.get("num_workers", None) or CPU_COUNT):
+    for window in share_out(windows, local_threads()):
         wanted = (
             (shape, detector.input_window(window, shape)),
             (meter.shape, meter.window_round(window, shape)),

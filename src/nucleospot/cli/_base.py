@@ -1,5 +1,7 @@
 """What all commands share: errors without tracebacks, and options for URLs."""
 
+import atexit
+import gc
 import json
 import logging
 import warnings
@@ -11,6 +13,13 @@ from nucleospot._errors import NucleospotError, NucleospotWarning
 
 
 class Commands(click.Group):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # The libraries make a million lasting objects. Searching them for garbage, as they load and again
+        # at exit, would take a third of a short command's time.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
+        return super().__call__(*args, **kwargs)
+
     def invoke(self, ctx: click.Context) -> Any:
         # zarr never closes its S3 connections, and aiohttp would say so as the command exits.
         logging.getLogger("asyncio").addFilter(lambda entry: not entry.getMessage().startswith("Unclosed"))

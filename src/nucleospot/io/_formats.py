@@ -1,23 +1,22 @@
 """Write tables as CSV, Parquet and .h5ad."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import anndata
 import h5py
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import sparse
 
 from nucleospot._slide.spots import ANNOTATION
 from nucleospot._store.staging import quiet_spatialdata
-from nucleospot._store.tables import replace_counts
+from nucleospot._store.tables import replace_counts, write_counts
 from nucleospot._tiling.execute import stream_blocks
 from nucleospot.io._from_arrays import plain_text
 
-_VALUES_PER_CHUNK = 2**16
 _MONTH = (
     "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t(ember)?)?|oct(ober)?"
     "|nov(ember)?|dec(ember)?"
@@ -67,25 +66,11 @@ def write_h5ad(table: AnnData, rows: np.ndarray, file: Path) -> None:
     rest.obs, rest.var = plain_text(rest.obs), plain_text(rest.var)
     with quiet_spatialdata(), h5py.File(file, "w") as root:
         anndata.io.write_elem(root, "/", rest)
-        blocks = stream_blocks(table.X, "Writing the counts") if hasattr(table.X, "dask") else [table.X]
-        _append_counts(root, blocks, rows, rest.shape, table.X.dtype)
+        blocks = _chosen(stream_blocks(table.X, "Writing the counts"), rows)
+        write_counts(root, blocks, rest.shape, table.X.dtype)
 
 
-def _append_counts(
-    root: h5py.Group, blocks: Iterable, rows: np.ndarray, shape: tuple[int, int], dtype: np.dtype
-) -> None:
-    root.pop("X", None)
-    group = root.create_group("X")
-    group.attrs.update({"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": shape})
-    for name, kind in (("data", dtype), ("indices", np.int32)):
-        group.create_dataset(name, (0,), kind, maxshape=(None,), chunks=(_VALUES_PER_CHUNK,))
-    lengths = [np.zeros(1, np.int64)]
+def _chosen(blocks: Iterable[Any], rows: np.ndarray) -> Iterator[Any]:
     for block in blocks:
         chosen, rows = np.split(rows, [block.shape[0]])
-        block = sparse.csr_matrix(block) if chosen.all() else sparse.csr_matrix(block)[chosen]
-        for name in ("data", "indices"):
-            start = len(group[name])
-            group[name].resize((start + block.nnz,))
-            group[name][start:] = getattr(block, name)
-        lengths.append(np.diff(block.indptr))
-    group["indptr"] = np.cumsum(np.concatenate(lengths))
+        yield block if chosen.all() else block[chosen]

@@ -10,7 +10,7 @@ from nucleospot._core.cells.appearance import fit_classifier, normal_scores
 from nucleospot._core.cells.assignment import local_mixtures, match_proportions, optimal_types, random_types
 from nucleospot._core.seed import Seed, seed_of
 from nucleospot._store.records import Record, require_free
-from nucleospot._tiling.execute import single_threaded
+from nucleospot._tiling.execute import map_threads, single_threaded
 from nucleospot.tl._steps import (
     Counted,
     deliver_cell_table,
@@ -91,7 +91,15 @@ def _learn_types(slide: Counted, appearance: bool) -> tuple[np.ndarray, dict[str
     with single_threaded():
         features = normal_scores(features)[layout.measured]
         kernel = fit_kernel(layout.lattice, slide.shares, layout.weights)
-        weights, _ = gp_weights(layout.lattice, kernel, layout.weights, points, spots, hold_out_anchor=True)
+        weights, _ = gp_weights(
+            layout.lattice,
+            kernel,
+            layout.weights,
+            points,
+            spots,
+            hold_out_anchor=True,
+            map_batches=map_threads,
+        )
         field = local_mixtures(weights, slide.shares)
         classifier = fit_classifier(field, features, spots, slide.shares)
         prior = classifier.probabilities(field, features)

@@ -8,8 +8,9 @@ from scipy import sparse
 from nucleospot import _keys
 from nucleospot._core.cells import molecules
 from nucleospot._core.cells.lattice import Lattice, typical_spacing
+from nucleospot._core.cells.mixtures import Mixtures
 from nucleospot._core.cells.signatures import reference_signatures, rna_shares
-from nucleospot._core.cells.variation import Mixtures
+from nucleospot._core.csr import place_rows
 from nucleospot._core.seed import Seed, seed_of
 from nucleospot._errors import NucleospotError, listing
 from nucleospot._slide.cells import nucleus_records
@@ -20,7 +21,7 @@ from nucleospot._slide.reference import Reference, ReferenceLike, load_reference
 from nucleospot._store.records import Record, require_free
 from nucleospot._store.tables import replace_counts
 from nucleospot._tiling.rows import block_edges, lazy_rows, load_rows
-from nucleospot.tl._expression_model import ExpressionModel, SpotCounts
+from nucleospot.tl._expression_model import ExpressionModel, SpotCounts, gene_ranks
 from nucleospot.tl._steps import (
     deliver,
     deliver_cell_table,
@@ -142,7 +143,7 @@ def _deal(
     model: ExpressionModel, counts: SpotCounts, spots: np.ndarray, types: np.ndarray, seed: int, lazy: bool
 ) -> Any:
     """The counts of cells, given each one's spot and type. A spot of -1 gives an empty row."""
-    n_genes = counts.counts.shape[1]
+    n_genes, ranks = counts.counts.shape[1], gene_ranks(counts.counts.var)
     by_spot = np.lexsort((types, spots))
     firsts = np.searchsorted(spots[by_spot], np.arange(len(counts.rows) + 1))
 
@@ -156,9 +157,10 @@ def _deal(
         depths = model.measured_depths(spots[cells], types[cells])
         profiles = model.spot_profiles(spots[cells], types[cells])
         keys = molecules.keys(own, seed)
-        dealt = molecules.deal(counts.take(own), starts, depths, profiles, keys, counts.gene_ranks)
-        inside = (start <= cells) & (cells < stop)
-        return molecules.place_rows([(cells[inside] - start, dealt[inside])], stop - start)
+        dealt = molecules.deal(counts.take(own), starts, depths, profiles, keys, ranks)
+        order = np.argsort(cells)
+        order = order[(start <= cells[order]) & (cells[order] < stop)]
+        return place_rows(dealt[order], cells[order] - start, stop - start)
 
     depth = model.spots.depths[np.diff(firsts) > 0].sum() / (spots >= 0).sum()
     matrix = lazy_rows(fill, block_edges(len(spots), depth), n_genes)

@@ -1,8 +1,6 @@
 """Give a deconvolution method its view of the slide, reading counts one block at a time."""
 
-import threading
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,15 +9,15 @@ import dask
 import numpy as np
 from scipy import sparse
 
+from nucleospot._core.csr import row_range
 from nucleospot._core.deconvolution.columns import columns_of, gene_salts, project, survey
 from nucleospot._core.deconvolution.problem import Batch, Result
 from nucleospot._slide.counts import Counts
 from nucleospot._slide.genes import GeneMatch
 from nucleospot._slide.reference import Reference
 from nucleospot._slide.spots import Spots
-from nucleospot._tiling.execute import compute_tasks
+from nucleospot._tiling.execute import active_client, compute_tasks
 
-_ONE_AT_A_TIME = threading.Lock()
 _delayed = partial(dask.delayed, pure=False, traverse=False)
 
 
@@ -58,6 +56,7 @@ class SlideProblem:
         self.positions = spots.positions
         self.sections = np.asarray(spots.sections.codes)
         self.seed, self.device = seed, device
+        counts = counts if active_client() else counts.held()  # workers read for themselves
         self._spots = _Reader(counts, genes.spot_columns, len(genes.names))
         self._cells = _Reader(reference.counts, genes.reference_columns, len(genes.names))
         self._cell_codes = reference.codes
@@ -94,7 +93,6 @@ class SlideProblem:
         *,
         batch_size: int,
         neighbours: np.ndarray | None = None,
-        exclusive: bool = False,
     ) -> list[Result]:
         # Each becomes one key of the graph, so a cluster receives it once.
         reader, solver = _delayed(self._spots.only(genes)), _delayed(partial(solve))
@@ -104,7 +102,7 @@ class SlideProblem:
             for first in range(start, stop, batch_size):
                 rows = slice(first, min(first + batch_size, stop))
                 nearby = None if neighbours is None else (reader, neighbours[rows])
-                tasks.append(_delayed(_solve_batch)(solver, block, start, rows, nearby, exclusive))
+                tasks.append(_delayed(_solve_batch)(solver, block, start, rows, nearby))
         return compute_tasks(tasks, "Deconvolving")
 
 
@@ -114,22 +112,12 @@ def _solve_batch(
     block_start: int,
     rows: slice,
     nearby: tuple[_Reader, np.ndarray] | None,
-    exclusive: bool,
 ) -> Any:
-    counts = _row_range(block, rows.start - block_start, rows.stop - block_start)
+    counts = row_range(block, rows.start - block_start, rows.stop - block_start)
     batch = Batch(rows, counts)
     if nearby is not None:
         reader, neighbours = nearby
         needed = np.unique(neighbours[neighbours >= 0])
         places = np.where(neighbours >= 0, np.searchsorted(needed, neighbours), -1)
         batch = Batch(rows, counts, places, reader.rows(needed))
-    with _ONE_AT_A_TIME if exclusive else nullcontext():
-        return solve(batch)
-
-
-def _row_range(block: sparse.csr_array, start: int, stop: int) -> sparse.csr_array:
-    """`block[start:stop]`, without SciPy's test of every entry's column."""
-    starts = block.indptr[start : stop + 1]
-    entries = slice(starts[0], starts[-1])
-    arrays = (block.data[entries], block.indices[entries], starts - starts[0])
-    return sparse.csr_array(arrays, shape=(stop - start, block.shape[1]))
+    return solve(batch)

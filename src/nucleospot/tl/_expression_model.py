@@ -1,27 +1,28 @@
 """The fitted expression of each type in each place, as the cell table stores it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from scipy.spatial import KDTree
 
 from nucleospot._core.cells import regional
 from nucleospot._core.cells.lattice import Lattice
+from nucleospot._core.cells.mixtures import Mixtures
 from nucleospot._core.cells.molecules import Profiles
 from nucleospot._core.cells.regional import RegionalProcess
 from nucleospot._core.cells.signatures import fit_signatures
-from nucleospot._core.cells.variation import Mixtures, Variation, find_variation
+from nucleospot._core.cells.variation import Variation, find_variation
 from nucleospot._slide.counts import Counts
-from nucleospot._tiling.execute import map_tasks, on_threads, single_threaded
+from nucleospot._tiling.execute import map_tasks, map_threads, on_threads, single_threaded
 
 _SAMPLE_SPOTS = 5_000
 _SAMPLE_COUNTS = 50_000_000
 _SAMPLE_RUNS = 8
-_MOST_HELD_BLOCKS = 8
 
 
 @dataclass(frozen=True)
@@ -31,42 +32,25 @@ class SpotCounts:
     counts: Counts
     rows: np.ndarray  # each of the lattice's spots in the table
 
-    def blocks(self) -> Iterator[tuple[np.ndarray, sparse.csr_matrix]]:
-        """Some spots of the lattice and their counts, in the order in which they are stored."""
-        order = np.argsort(self.rows)
-        for start, stop in self.counts.blocks():
-            spots = order[slice(*np.searchsorted(self.rows[order], [start, stop]))]
-            if len(spots):
-                yield spots, self.take(spots)
-
     def take(self, spots: np.ndarray) -> sparse.csr_matrix:
-        rows = self.rows[spots]
-        if self._held is not None:
-            return self._held[rows]
-        return self.counts.take(np.sort(rows))[np.argsort(np.argsort(rows))]
-
-    @cached_property
-    def _held(self) -> sparse.csr_matrix | None:
-        """Neighbours lie all over a table sorted by barcode, so a small matrix is read only once."""
-        is_small = len(self.counts.blocks()) <= _MOST_HELD_BLOCKS
-        return self.counts.rows(0, self.counts.shape[0]) if is_small else None
+        return self.counts.take(self.rows[spots])
 
     def depths(self) -> np.ndarray:
-        depths = np.empty(len(self.rows), np.float32)
-        for spots, block in self.blocks():
-            depths[spots] = np.asarray(block.sum(axis=1, dtype=np.float64)).ravel()
-        return depths
+        return self._by_block(lambda block: np.asarray(block.sum(axis=1, dtype=np.float64)).ravel())
 
     def columns(self, genes: np.ndarray) -> np.ndarray:
-        dense = np.empty((len(self.rows), len(genes)), np.float32)
-        for spots, block in self.blocks():
-            dense[spots] = block[:, genes].toarray()
-        return dense
+        return self._by_block(lambda block: block[:, genes].toarray())
 
-    @cached_property
-    def gene_ranks(self) -> np.ndarray:
-        """Each gene's place by name, which does not change with the order of the columns."""
-        return np.argsort(np.argsort(self.counts.var.index.to_numpy(str), kind="stable"))
+    def _by_block(self, reduce: Callable[[sparse.csr_matrix], np.ndarray]) -> np.ndarray:
+        def part(block: tuple[int, int]) -> np.ndarray:
+            return reduce(self.counts.rows(*block)).astype(np.float32)
+
+        return np.concatenate(list(map_threads(part, self.counts.blocks())))[self.rows]
+
+
+def gene_ranks(var: pd.DataFrame) -> np.ndarray:
+    """Each gene's place by name, which does not change with the order of the columns."""
+    return np.argsort(np.argsort(var.index.to_numpy(str), kind="stable"))
 
 
 @dataclass(frozen=True)
@@ -92,13 +76,13 @@ class ExpressionModel:
     @classmethod
     def fit(cls, spots: Mixtures, counts: SpotCounts, reference: np.ndarray) -> "ExpressionModel":
         chosen = _sample(spots.depths)
-        sample, sample_counts = spots.subset(chosen), counts.take(chosen)
+        sample, by_gene = spots.subset(chosen), counts.take(chosen).T.tocsr()
         with single_threaded():
-            fitted, for_split, signatures = fit_signatures(sample_counts, sample.shares, reference)
+            fitted, for_split, signatures = fit_signatures(by_gene, sample, reference, map_threads)
             variation, projection = find_variation(
-                sample, sample_counts, fitted, counts.gene_ranks, len(spots.depths)
+                by_gene, sample, fitted, gene_ranks(counts.counts.var), len(spots.depths), map_threads
             )
-            del sample_counts
+            del by_gene
             if not len(variation.genes):
                 return cls.fixed(spots, signatures, for_split)
             fitted = fitted[:, variation.genes]

@@ -9,14 +9,15 @@ from nucleospot._core.cells import gp, molecules
 from nucleospot._core.cells.appearance import Classifier, normal_scores
 from nucleospot._core.cells.assignment import local_mixtures, sampled_types
 from nucleospot._core.cells.rounding import balanced_types
+from nucleospot._core.csr import place_rows
 from nucleospot._core.device import resolve_device
 from nucleospot._core.seed import Seed, seed_of
 from nucleospot._slide.layout import Layout, require_unchanged
 from nucleospot._slide.matrix import open_rows
 from nucleospot._store.tables import replace_counts
-from nucleospot._tiling.execute import single_threaded
+from nucleospot._tiling.execute import map_threads, single_threaded
 from nucleospot._tiling.rows import block_edges, lazy_rows, load_rows
-from nucleospot.tl._expression_model import ExpressionModel, SpotCounts
+from nucleospot.tl._expression_model import ExpressionModel, SpotCounts, gene_ranks
 from nucleospot.tl._steps import (
     Counted,
     deliver_cell_table,
@@ -94,13 +95,13 @@ def impute(
     )
     model = model.by_smoothing(counts) if method == "kernel" else model
     keys = molecules.keys(slide.nuclei.obs[_keys.CELL_ID].to_numpy(), seed + 1)
-    matrix = _add_drawn_counts(decomposed.X, model, layout, types, keys, counts.gene_ranks)
+    matrix = _add_drawn_counts(decomposed.X, model, layout, types, keys, gene_ranks(decomposed.var))
     table = replace_counts(decomposed, matrix if lazy else load_rows(matrix, "Imputing expression"))
-    with single_threaded():
-        for cells in np.array_split(between, 1 + len(between) // _CELLS_AT_ONCE):
-            uncertainty[1, cells] = model.uncertainty(
-                layout.points[cells], layout.anchors[cells], types[cells]
-            )
+    parts = map_threads(
+        lambda cells: model.uncertainty(layout.points[cells], layout.anchors[cells], types[cells]),
+        np.array_split(between, 1 + len(between) // _CELLS_AT_ONCE),
+    )
+    uncertainty[1, between] = np.concatenate(list(parts))
     set_types(table, types, probabilities, layout.spots >= 0)
     table.obs[_keys.TYPE_UNCERTAINTY], table.obs[_keys.EXPRESSION_UNCERTAINTY] = uncertainty
     record = record.extended("impute", method=method, seed=seed)
@@ -121,7 +122,9 @@ def _predict_types(
             if learned
             else gp.fit_kernel(layout.lattice, slide.shares, layout.weights)
         )
-        weights, variance = gp.gp_weights(layout.lattice, kernel, *places, device=resolve_device(device))
+        weights, variance = gp.gp_weights(
+            layout.lattice, kernel, *places, device=resolve_device(device), map_batches=map_threads
+        )
     if method == "spotiphy":
         return local_mixtures(weights, slide.shares, surroundings=0), variance
     field = local_mixtures(weights, slide.shares)
@@ -137,7 +140,7 @@ def _add_drawn_counts(
     layout: Layout,
     types: np.ndarray,
     keys: np.ndarray,
-    gene_ranks: np.ndarray,
+    ranks: np.ndarray,
 ) -> Any:
     """A lazy matrix with the measured cells' rows as they are, and rows drawn for the imputed ones."""
     source, n_genes = open_rows(dealt), dealt.shape[1]
@@ -146,14 +149,14 @@ def _add_drawn_counts(
     depths[imputed], crowds[imputed] = model.imputed_depths(layout.points[imputed], types[imputed])
 
     def fill(start: int, stop: int) -> sparse.csr_matrix:
-        measured = np.flatnonzero(layout.spots[start:stop] >= 0)
-        blocks = [(measured, source.read(start, stop)[measured])]
-        if len(rows := start + np.flatnonzero(imputed[start:stop])):
-            profiles = model.profiles(layout.points[rows], layout.anchors[rows], types[rows])
-            blocks.append(
-                (rows - start, molecules.draw(depths[rows], crowds[rows], profiles, keys[rows], gene_ranks))
-            )
-        return molecules.place_rows(blocks, stop - start)
+        block, measured = source.read(start, stop), np.flatnonzero(layout.spots[start:stop] >= 0)
+        if np.diff(block.indptr)[measured].sum() < block.nnz:  # it holds an earlier imputation
+            block = place_rows(block[measured], measured, stop - start)
+        if not len(rows := start + np.flatnonzero(imputed[start:stop])):
+            return block
+        profiles = model.profiles(layout.points[rows], layout.anchors[rows], types[rows])
+        drawn = molecules.draw(depths[rows], crowds[rows], profiles, keys[rows], ranks)
+        return block + place_rows(drawn, rows - start, stop - start)
 
     is_lazy = hasattr(dealt, "dask")
     edges = np.cumsum((0, *dealt.chunks[0])).tolist() if is_lazy else block_edges(len(types), depths.mean())

@@ -12,7 +12,7 @@ from nucleospot._errors import NucleospotError, listing
 from nucleospot._slide.layout import in_curve_order, on_one_plane
 from nucleospot._slide.matrix import open_rows
 from nucleospot._slide.spots import find_spots
-from nucleospot._tiling.execute import single_threaded
+from nucleospot._tiling.execute import map_threads, single_threaded
 from nucleospot.tl._steps import require_one_of
 
 _FITTED_COLUMNS = 64
@@ -160,7 +160,13 @@ def _predict(
             ]
             kernel = gp.fit_kernel(lattice, _dense(values[:, strongest]), equal)
             weights, uncertainty = gp.gp_weights(
-                lattice, kernel, equal, points, anchors, device=resolve_device(device)
+                lattice,
+                kernel,
+                equal,
+                points,
+                anchors,
+                device=resolve_device(device),
+                map_batches=map_threads,
             )
     return _dense(weights @ values), uncertainty
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from scipy.optimize import minimize
 from scipy.special import ndtri, softmax
-from scipy.stats import rankdata
 
 from nucleospot._core.cells.lattice import group_sums
 
@@ -36,7 +36,7 @@ def normal_scores(features: np.ndarray) -> np.ndarray:
     """Each feature by its rank, so that neither units nor outliers matter. A missing value is average."""
     if not features.size:
         return features.astype(np.float32)
-    ranks = rankdata(features, axis=0, nan_policy="omit")
+    ranks = pd.DataFrame(features).rank().to_numpy()
     return np.nan_to_num(ndtri(ranks / (np.isfinite(features).sum(axis=0) + 1))).astype(np.float32)
 
 

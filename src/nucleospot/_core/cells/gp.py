@@ -1,5 +1,6 @@
 """Gaussian processes on GPyTorch: one small exact process round each spot, with shared parameters."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -12,11 +13,12 @@ from scipy import sparse
 from scipy.optimize import minimize
 
 from nucleospot._core.cells.lattice import PATCH_SIZE, Lattice
+from nucleospot._core.kernels import Map
 
 Family = Literal["matern", "compact"]
 
 _FITTED_PATCHES = 64
-_POINTS_PER_BATCH = 4_096
+_POINTS_PER_BATCH = 2_048
 _PRIOR = np.log([2.0, 0.5, 0.15, 0.3, 0.3])  # lengthscale, signal, noise, sampling noise, local mean
 _PRIOR_WEIGHT = 0.5
 _JITTER = 1e-4
@@ -62,7 +64,8 @@ def _covariance(
 ) -> torch.Tensor:
     """Padding is made independent of everything, so patches of any size share one batch."""
     both = present[:, :, None] * present[:, None, :]
-    return unit(scaled).to_dense() * both + torch.diag_embed((noise + _JITTER) * present + 1 - present)
+    # Calling the kernel itself would change GPyTorch's settings for a moment, in every thread.
+    return unit.forward(scaled, scaled) * both + torch.diag_embed((noise + _JITTER) * present + 1 - present)
 
 
 def fit_kernel(
@@ -108,6 +111,7 @@ def gp_weights(
     *,
     hold_out_anchor: bool = False,
     device: torch.device | None = None,
+    map_batches: Map = map,
 ) -> tuple[sparse.csr_matrix, np.ndarray]:
     """The points x spots matrix that gives posterior means, and the share of variance left at each point.
 
@@ -117,7 +121,9 @@ def gp_weights(
     unit = _unit_kernel(kernel.family).double().to(device)
     patches = _patches(lattice, hold_out_anchor)
     result, variance = np.empty((len(points), PATCH_SIZE), np.float32), np.empty(len(points), np.float32)
-    for rows, centres, members in _batches(anchors):
+
+    def solve(batch: tuple[np.ndarray, np.ndarray, np.ndarray]) -> None:
+        rows, centres, members = batch
         offsets, present, noise = _patch_tensors(lattice, centres, patches[centres], weights, device)
         scaled = offsets / kernel.lengthscale
         covariance = _covariance(unit, scaled, present, kernel.noise + kernel.sampling_noise * noise)
@@ -126,11 +132,13 @@ def gp_weights(
         level = level / level.sum(dim=1, keepdim=True)
         places = (points[rows] - lattice.positions[anchors[rows]]) / (lattice.spacing * kernel.lengthscale)
         index = torch.as_tensor(members, device=device)
-        cross = unit(scaled[index], torch.as_tensor(places, device=device)[:, None]).to_dense()
+        cross = unit.forward(scaled[index], torch.as_tensor(places, device=device)[:, None])
         cross = cross * present[index, :, None]
         simple = (inverse[index] @ cross)[:, :, 0]
         result[rows] = (simple + (1 - simple.sum(dim=1, keepdim=True)) * level[index]).cpu().numpy()
         variance[rows] = (1 - (simple * cross[:, :, 0]).sum(dim=1)).clamp(0, 1).cpu().numpy()
+
+    deque(map_batches(solve, _batches(anchors)), maxlen=0)
     return _as_matrix(result, patches[anchors], len(weights)), variance
 
 

@@ -8,6 +8,8 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
+from nucleospot._core.csr import entry_rows
+
 PATCH_SIZE = 32
 _PATCH_HOPS = 4
 _MAX_LINKS = 8
@@ -77,11 +79,6 @@ class Lattice:
         kept = ranks < PATCH_SIZE
         patches[rows[kept], ranks[kept]] = reached.indices[order][kept]
         return patches
-
-
-def entry_rows(matrix: sparse.csr_matrix) -> np.ndarray:
-    """The row of each stored value."""
-    return np.repeat(np.arange(matrix.shape[0], dtype=np.int32), np.diff(matrix.indptr))
 
 
 def group_sums(values: np.ndarray, groups: np.ndarray, n_groups: int) -> np.ndarray:

@@ -6,11 +6,14 @@ batches, threads or the order of spots and genes.
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 from scipy import sparse
 
-_DISPERSION = 0.5  # a usual squared coefficient of variation of a gene between cells of one type
+from nucleospot._core.csr import csr_view
+from nucleospot._core.kernels import inlined, kernel
+
+_HALF = np.float32(0.5)
+_DISPERSION = np.float32(0.5)  # a usual squared coefficient of variation of a gene between cells of one type
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ def deal(
     """
     values = counts.data.astype(np.float64)
     most = np.minimum(np.ceil(values), np.repeat(np.diff(starts), np.diff(counts.indptr))).sum()
-    cells, genes, numbers = np.empty((3, int(most)), np.int32)
+    cells, genes, numbers = np.empty((3, int(most) + 1), np.int32)
     spots = (counts.indptr.astype(np.int64), counts.indices, values, starts, spot_keys)
     by_gene = np.ascontiguousarray(profiles.signatures.T)
     rates = (by_gene, profiles.types, profiles.slots, profiles.regional, depths)
@@ -63,33 +66,37 @@ def draw(
     most = np.minimum(expected + 10 * np.sqrt(expected) + 20, n_genes).sum()
     genes, numbers = np.empty((2, int(most) + n_genes), np.int32)
     indptr = np.zeros(len(depths) + 1, np.int32)
-    rates = (
-        profiles.signatures,
-        profiles.types,
-        np.flatnonzero(profiles.slots >= 0),
-        profiles.slots,
-        profiles.regional,
-    )
-    _draw(*rates, depths, crowds.astype(np.float64), cell_keys, gene_ranks, indptr, genes, numbers)
-    n = indptr[-1]
-    return sparse.csr_matrix((numbers[:n].copy(), genes[:n].copy(), indptr), (len(depths), n_genes))
+    regional_genes = np.flatnonzero(profiles.slots >= 0)
+    rates = (profiles.signatures, profiles.types, regional_genes, profiles.slots, profiles.regional)
+    cells = (depths.astype(np.float32), crowds.astype(np.float32), cell_keys)
+    _draw(*rates, *cells, gene_ranks.astype(np.uint32), indptr, genes, numbers)
+    return csr_view(numbers[: indptr[-1]], genes[: indptr[-1]], indptr, n_genes)
 
 
 def keys(ids: np.ndarray, seed: int) -> np.ndarray:
-    """A random stream's key for each id."""
-    return (ids.astype(np.uint64) + np.uint64(seed << 31)) * np.uint64(0xD1342543DE82EF95)
+    """A random stream's key for each id, by SplitMix64."""
+    bits = (ids.astype(np.uint64) + np.uint64((seed << 31) + 1)) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    return bits ^ (bits >> np.uint64(31))
 
 
-@numba.njit(nogil=True, cache=True, inline="always")
-def _uniform(key: np.uint64, step: int) -> float:
-    """The given step of a SplitMix64 stream, in (0, 1)."""
-    bits = key + np.uint64(step) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return (np.int64((bits ^ (bits >> np.uint64(31))) >> np.uint64(32)) + 0.5) / 2.0**32
+@inlined
+def _folded(bits: np.uint32, shift: int) -> np.uint32:
+    return np.bitwise_xor(bits, np.right_shift(bits, np.uint32(shift)))
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
+@inlined
+def _uniform(key: np.uint64, step: int) -> np.float32:
+    """The given step of a stream, in (0, 1). With 32 bits, eight steps fit in a vector register."""
+    word = np.uint32  # Numba's operators would widen it, and its ufuncs do not
+    bits = np.add(np.multiply(word(step), word(0x9E3779B9)), word(key))
+    bits = np.add(np.multiply(_folded(bits, 16), word(0x7FEB352D)), word(key >> np.uint64(32)))
+    bits = _folded(np.multiply(_folded(bits, 15), word(0x846CA68B)), 16)
+    return (np.float32(np.int32(np.right_shift(bits, word(9)))) + _HALF) * np.float32(2.0**-23)
+
+
+@kernel
 def _deal(
     indptr: np.ndarray,
     indices: np.ndarray,
@@ -109,24 +116,26 @@ def _deal(
     n = 0
     reach = np.empty(len(depths))
     for spot in range(len(spot_keys)):
-        first, stop = starts[spot], starts[spot + 1]
+        first, stop = np.uint64(starts[spot]), np.uint64(starts[spot + 1])
         for entry in range(indptr[spot], indptr[spot + 1]):
-            gene, slot = indices[entry], slots[indices[entry]]
+            gene = np.uint32(indices[entry])
+            slot = slots[gene]
             total = 0.0
             for cell in range(first, stop):
-                total += depths[cell] * (by_gene[gene, types[cell]] if slot < 0 else regional[cell, slot])
+                total += depths[cell] * (
+                    by_gene[gene, np.uint32(types[cell])] if slot < 0 else regional[cell, slot]
+                )
                 reach[cell] = total
-            offset = _uniform(spot_keys[spot], gene_ranks[gene])
+            offset = float(_uniform(spot_keys[spot], gene_ranks[gene]))
             scale, dealt = values[entry] / total, 0
             for cell in range(first, stop):
-                due = int((reach[cell] * scale if cell + 1 < stop else values[entry]) + offset)
-                if due > dealt:
-                    cells[n], genes[n], numbers[n] = cell, gene, due - dealt
-                    n, dealt = n + 1, due
+                due = int((reach[cell] * scale if reach[cell] < total else values[entry]) + offset)
+                cells[n], genes[n], numbers[n] = cell, gene, due - dealt  # kept only if above zero
+                n, dealt = n + (due > dealt), max(due, dealt)
     return n
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
+@kernel
 def _draw(
     signatures: np.ndarray,
     types: np.ndarray,
@@ -141,31 +150,23 @@ def _draw(
     genes: np.ndarray,
     numbers: np.ndarray,
 ) -> None:
-    shares = np.empty(len(gene_ranks), np.float32)
-    n = 0
+    shares, counts = np.empty(len(gene_ranks), np.float32), np.empty(len(gene_ranks), np.int32)
+    one, n = np.float32(1), np.uint64(0)
     for cell in range(len(depths)):
+        signature, key, depth = signatures[types[cell]], cell_keys[cell], depths[cell]
         for gene in range(len(shares)):
-            shares[gene] = signatures[types[cell], gene]
+            shares[gene] = signature[gene]
         for gene in regional_genes:
             shares[gene] = regional[cell, slots[gene]]
+        spread = np.float32(3) / crowds[cell]
         for gene in range(len(shares)):
-            mean = depths[cell] * shares[gene]
-            if mean > 0.5:  # below that, the jitter could not change the odds of a count
-                width = min(np.sqrt(3 * mean * (1 + _DISPERSION * mean) / crowds[cell]), mean)
-                mean += width * (2 * _uniform(~cell_keys[cell], gene_ranks[gene]) - 1)
-            count = int(mean + _uniform(cell_keys[cell], gene_ranks[gene]))
-            genes[n], numbers[n] = gene, count  # written always and kept if not zero: no branch
-            n += count > 0 and n + 1 < len(genes)
+            mean = depth * shares[gene]
+            width = min(np.sqrt(spread * mean * (one + _DISPERSION * mean)), mean)
+            jitter = width * (_uniform(~key, gene_ranks[gene]) / _HALF - one)
+            # Below a half, the jitter could not change the odds of a count.
+            mean += jitter if mean > _HALF else np.float32(0)
+            counts[gene] = np.int32(mean + _uniform(key, gene_ranks[gene]))
+        for gene in range(len(counts) if int(n) + len(counts) <= len(genes) else 0):
+            genes[n], numbers[n] = gene, counts[gene]  # written always and kept if not zero: no branch
+            n += np.uint64(counts[gene] > 0)
         indptr[cell + 1] = n
-
-
-def place_rows(blocks: list[tuple[np.ndarray, sparse.csr_matrix]], n_rows: int) -> sparse.csr_matrix:
-    """One matrix from blocks and the rows that each fills. Other rows are empty."""
-    rows = np.concatenate([rows for rows, _ in blocks])
-    stacked = sparse.vstack([block for _, block in blocks], format="csr")[np.argsort(rows)]
-    lengths = np.zeros(n_rows + 1, stacked.indptr.dtype)
-    lengths[np.sort(rows) + 1] = np.diff(stacked.indptr)
-    indptr = np.cumsum(lengths, dtype=lengths.dtype)
-    return sparse.csr_matrix(
-        (stacked.data.astype(np.int32, copy=False), stacked.indices, indptr), (n_rows, stacked.shape[1])
-    )

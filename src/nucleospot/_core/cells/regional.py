@@ -10,8 +10,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
-from nucleospot._core.cells.lattice import entry_rows
-from nucleospot._core.cells.variation import Mixtures, Variation
+from nucleospot._core.cells.mixtures import Mixtures
+from nucleospot._core.cells.variation import Variation
+from nucleospot._core.csr import entry_rows
 
 PATTERNS_PER_TASK = 32
 _LEAST_FOLD = 0.05

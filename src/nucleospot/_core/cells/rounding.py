@@ -1,9 +1,9 @@
 """Turn expected numbers of cells into whole ones, without losing rare types."""
 
-import numba
 import numpy as np
 
 from nucleospot._core.cells.lattice import curve_order
+from nucleospot._core.kernels import kernel
 
 _FORBIDDEN = -1e3  # a score that is taken only when nothing else can meet the totals
 _DOMINANCE = 0.5
@@ -85,7 +85,7 @@ def _apportion(owed: np.ndarray, most: np.ndarray, total: int) -> np.ndarray:
     return counts
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _rebalance(scores: np.ndarray, chosen: np.ndarray, least: np.ndarray, most: np.ndarray) -> None:
     """Move choices between columns, along cheapest paths, until each column's number is within its bounds.
 
@@ -126,7 +126,7 @@ def _rebalance(scores: np.ndarray, chosen: np.ndarray, least: np.ndarray, most: 
                             cost[source, target], mover[source, target] = loss, row
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _cheapest_move(
     scores: np.ndarray, chosen: np.ndarray, source: int, target: int, cost: np.ndarray, mover: np.ndarray
 ) -> None:
@@ -139,7 +139,7 @@ def _cheapest_move(
     cost[source, target], mover[source, target] = least, best
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _cheapest_path(
     cost: np.ndarray,
     numbers: np.ndarray,

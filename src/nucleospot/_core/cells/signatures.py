@@ -2,14 +2,18 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from scipy import sparse
+
+from nucleospot._core.cells.mixtures import Mixtures
+from nucleospot._core.csr import row_range
+from nucleospot._core.kernels import Map, fast_kernel
 
 _BACKGROUND = 0.1  # of the slide's mixture, in every type: RNA leaks, and a reference misses rare genes
 _PRIOR_SHAPE = 10.0
 _USUAL_BLUR, _BELIEVED = 0.2, 0.5
 _ROUNDS = 8
+_GENES_PER_BLOCK = 512
 _SMALLEST_SHARE = 1e-12
 
 
@@ -34,59 +38,80 @@ class Signatures(NamedTuple):
     as_dealt: np.ndarray  # what each type's cells then hold on average, and so what imputed cells get
 
 
-def fit_signatures(counts: sparse.csr_matrix, shares: np.ndarray, reference: np.ndarray) -> Signatures:
-    """Poisson EM with the shares fixed.
+def fit_signatures(
+    by_gene: sparse.csr_matrix, spots: Mixtures, reference: np.ndarray, map_blocks: Map = map
+) -> Signatures:
+    """Poisson EM with the shares fixed, from genes x spots counts.
 
     A gene's platform effect is free, and each type's departure from the reference has a Gamma prior. Errors
     in the shares make the best fit blur the types into each other, so a departure is only partly believed.
     """
-    exposure = shares.T.astype(np.float64) @ np.asarray(counts.sum(axis=1), np.float64)
-    totals = np.asarray(counts.sum(axis=0), np.float64) + 0.1
-    stored = (counts.indptr.astype(np.int64), counts.indices, counts.data.astype(np.float32))
+    exposure = spots.shares.T.astype(np.float64) @ spots.depths[:, None].astype(np.float64)
+    totals = np.asarray(by_gene.sum(axis=1, dtype=np.float64)).ravel() + 0.1
+    shares = np.ascontiguousarray(spots.shares.T, np.float32)
 
     def on_this_platform(signatures: np.ndarray) -> np.ndarray:
         return signatures * totals / (exposure.T @ signatures)
 
-    def step(signatures: np.ndarray, prior: np.ndarray) -> np.ndarray:
-        evidence = _allocate(*stored, _padded(shares), _padded(signatures.T)).T[: len(signatures)]
-        return (_PRIOR_SHAPE + signatures * evidence) / (_PRIOR_SHAPE / prior + exposure)
+    def refined(prior: np.ndarray, n_rounds: int) -> np.ndarray:
+        def refine(start: int) -> np.ndarray:
+            block = row_range(by_gene, start, start + _GENES_PER_BLOCK)
+            priors = np.ascontiguousarray(prior[:, start : start + _GENES_PER_BLOCK].T)
+            counts = block.indptr, block.indices, block.data.astype(np.float32)
+            return _refine(*counts, shares, exposure.ravel(), priors, n_rounds)
 
-    prior = fitted = on_this_platform(reference + _BACKGROUND * (exposure.T @ reference) / exposure.sum())
-    for _ in range(_ROUNDS):
-        fitted = step(fitted, prior)
+        return np.vstack(list(map_blocks(refine, range(0, len(totals), _GENES_PER_BLOCK)))).T
+
+    prior = on_this_platform(reference + _BACKGROUND * (exposure.T @ reference) / exposure.sum())
+    fitted = refined(prior, _ROUNDS)
     departure = np.log(fitted / prior)
     believed = _BELIEVED * (departure - departure.clip(-_USUAL_BLUR, _USUAL_BLUR))
     cautious = on_this_platform(prior * np.exp(believed))
     cautious /= cautious.sum(axis=1, keepdims=True)
-    dealt = step(cautious, cautious)
+    dealt = refined(cautious, 1)
     return Signatures(
         _floored(fitted), _floored(cautious), _floored(dealt / dealt.sum(axis=1, keepdims=True))
     )
 
 
-def _padded(by_type: np.ndarray) -> np.ndarray:
-    """Columns of zeros up to whole vector registers, so that the loops over types have no slow remainder."""
-    return np.ascontiguousarray(np.pad(by_type, ((0, 0), (0, -by_type.shape[1] % 8))), np.float32)
-
-
 def _floored(signatures: np.ndarray) -> np.ndarray:
-    return np.maximum(signatures, _SMALLEST_SHARE).astype(np.float32)
+    return np.maximum(signatures, _SMALLEST_SHARE).astype(np.float32, order="C")
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
-def _allocate(
-    indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, shares: np.ndarray, by_gene: np.ndarray
+@fast_kernel
+def _refine(
+    indptr: np.ndarray,
+    spots: np.ndarray,
+    counts: np.ndarray,
+    shares: np.ndarray,
+    exposure: np.ndarray,
+    priors: np.ndarray,
+    n_rounds: int,
 ) -> np.ndarray:
-    """For each gene and type, the sum over spots of the type's share times observed over expected counts."""
-    evidence = np.zeros(by_gene.shape, np.float32)
-    for spot in range(len(shares)):
-        share = shares[spot]
-        for entry in range(indptr[spot], indptr[spot + 1]):
-            signature, total = by_gene[np.uint32(indices[entry])], evidence[np.uint32(indices[entry])]
-            expected = np.float32(1e-30)
-            for kind in range(len(share)):
-                expected += share[kind] * signature[kind]
-            ratio = values[entry] / expected
-            for kind in range(len(share)):
-                total[kind] += ratio * share[kind]
-    return evidence
+    """Genes x types. Genes are independent, so each takes all its rounds while its spots are in the cache."""
+    n_types, n_spots = shares.shape
+    fitted, ratios = priors.copy(), np.empty(n_spots, np.float32)
+    memory = np.empty(n_types * n_spots, np.float32)
+    for gene in range(len(priors)):
+        seen, observed = spots[indptr[gene] : indptr[gene + 1]], counts[indptr[gene] : indptr[gene + 1]]
+        n = len(seen)
+        for kind in range(n_types):
+            held, source = memory[kind * n :], shares[kind]
+            for entry in range(n):
+                held[entry] = source[np.uint32(seen[entry])]
+        for _ in range(n_rounds):
+            for entry in range(n):
+                ratios[entry] = 1e-30
+            for kind in range(n_types):
+                held, rate = memory[kind * n :], np.float32(fitted[gene, kind])
+                for entry in range(n):
+                    ratios[entry] += rate * held[entry]
+            for entry in range(n):
+                ratios[entry] = observed[entry] / ratios[entry]
+            for kind in range(n_types):
+                held, evidence = memory[kind * n :], np.float32(0)
+                for entry in range(n):
+                    evidence += ratios[entry] * held[entry]
+                weight = _PRIOR_SHAPE / priors[gene, kind] + exposure[kind]
+                fitted[gene, kind] = (_PRIOR_SHAPE + fitted[gene, kind] * evidence) / weight
+    return fitted

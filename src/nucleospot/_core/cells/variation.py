@@ -4,13 +4,14 @@ Both are found in the spots' residuals, by how well neighbours that hold the sam
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
 from nucleospot._core.cells.gp import Kernel, fit_kernel
-from nucleospot._core.cells.lattice import Lattice
+from nucleospot._core.cells.mixtures import Mixtures
+from nucleospot._core.components import leading_components
+from nucleospot._core.kernels import Map
 
 LEAST_SUPPORT, _MOST_SUPPORT = 2.5, 5.0  # in spacings
 _MANY_SPOTS = 30_000  # beyond which the widest support would take gigabytes
@@ -21,31 +22,8 @@ _LEAST_COUNTS = 30
 _LEAST_Z = 3.5
 _DIMENSIONS, _MOST_PROGRAMMES = 64, 32
 _NULL_DRAWS, _OVER_NULL = 6, 1.25
-_GENES_PER_BLOCK = 256
+_GENES_PER_BLOCK = 64
 _FITTED_PATTERNS = 32
-
-
-@dataclass(frozen=True)
-class Mixtures:
-    """What is known of some spots before looking at a gene."""
-
-    lattice: Lattice
-    shares: np.ndarray  # (spots, types) of RNA
-    cell_counts: np.ndarray  # (spots, types)
-    depths: np.ndarray  # (spots,) total counts
-
-    def residuals(self, counts: np.ndarray, signatures: np.ndarray) -> np.ndarray:
-        """Observed minus expected shares of some genes."""
-        return counts / self.depths[:, None] - self.shares @ signatures
-
-    def subset(self, spots: np.ndarray) -> "Mixtures":
-        lattice = Lattice(self.lattice.positions[spots], self.lattice.spacing, self.lattice.in_tissue[spots])
-        return Mixtures(lattice, self.shares[spots], self.cell_counts[spots], self.depths[spots])
-
-    @cached_property
-    def trust(self) -> np.ndarray:
-        """A spot's weight: it grows with depth until differences between cells dominate."""
-        return self.depths / (self.depths + np.median(self.depths))
 
 
 @dataclass(frozen=True)
@@ -95,20 +73,39 @@ class Variation:
 
 
 def find_variation(
-    sample: Mixtures, counts: sparse.csr_matrix, signatures: np.ndarray, gene_ranks: np.ndarray, n_spots: int
+    by_gene: sparse.csr_matrix,
+    sample: Mixtures,
+    signatures: np.ndarray,
+    gene_ranks: np.ndarray,
+    n_spots: int,
+    map_blocks: Map = map,
 ) -> tuple[Variation, np.ndarray]:
-    """The patterns, and the (genes, programmes) matrix that turns residuals into programmes' scores."""
-    totals = np.asarray(counts.sum(axis=0)).ravel()
+    """The patterns, and the (genes, programmes) matrix that turns residuals into programmes' scores.
+
+    `by_gene` is the sample's counts, genes x spots.
+    """
+    totals = np.asarray(by_gene.sum(axis=1)).ravel()
     genes = np.lexsort((gene_ranks, -totals))[: min(_MOST_CANDIDATES, (totals >= _LEAST_COUNTS).sum())]
     pairs = _Pairs(sample)
     if not len(genes) or not len(pairs.first):
         return Variation.none(len(signatures)), np.empty((0, 0), np.float32)
-    scaled = sample.residuals(counts[:, genes].astype(np.float32).toarray(), signatures[:, genes])
-    scales = np.sqrt(sample.trust @ scaled**2 / sample.trust.sum()) + np.float32(1e-12)
-    scaled /= scales
-    loadings = _programmes(sample, scaled)
-    left = scaled - scaled @ np.linalg.pinv(loadings, rtol=1e-3) @ loadings if len(loadings) else scaled
-    agreement, error = pairs.agreement(left)
+    scaled, weighted = np.empty((2, len(sample.depths), len(genes)), np.float32)
+    weights = np.sqrt(sample.trust / sample.trust.mean())[:, None]
+
+    def scale(block: slice) -> np.ndarray:
+        counts = by_gene[genes[block]].astype(np.float32).T.toarray(order="C")
+        residuals = sample.residuals(counts, signatures[:, genes[block]])
+        spreads = np.sqrt(sample.trust @ residuals**2 / sample.trust.sum()) + np.float32(1e-12)
+        scaled[:, block] = residuals = residuals / spreads
+        weighted[:, block] = np.clip(residuals * weights, -6, 6)
+        return spreads
+
+    blocks = [slice(start, start + _GENES_PER_BLOCK) for start in range(0, len(genes), _GENES_PER_BLOCK)]
+    scales = np.concatenate(list(map_blocks(scale, blocks)))
+    loadings = _programmes(sample, weighted, map_blocks)
+    scores = scaled @ (np.linalg.pinv(loadings, rtol=1e-3) if len(loadings) else loadings.T)
+    left = map_blocks(lambda block: pairs.agreement(scaled[:, block] - scores @ loadings[:, block]), blocks)
+    agreement, error = np.concatenate(list(left), axis=2)
     alone = (agreement / np.maximum(error, 1e-30)).max(axis=0) / _LEAST_Z
     strength = np.where(alone > 1, alone, np.abs(loadings).max(axis=0, initial=0))
     kept = np.argsort(-strength, kind="stable")[
@@ -137,26 +134,22 @@ def find_variation(
     return found, projection / scales[kept, None]
 
 
-def _programmes(sample: Mixtures, scaled: np.ndarray) -> np.ndarray:
+def _programmes(sample: Mixtures, weighted: np.ndarray, map_types: Map) -> np.ndarray:
     """Directions in which one type's nearby spots agree by more than they do with their signs flipped."""
-    from sklearn.utils.extmath import randomized_svd
-
-    weighted = np.clip(scaled * np.sqrt(sample.trust / sample.trust.mean())[:, None], -6, 6)
-    left, sizes, directions = randomized_svd(
-        weighted, min(_DIMENSIONS, *scaled.shape), n_iter=3, random_state=0
-    )
+    left, sizes, directions = leading_components(weighted, _DIMENSIONS, n_rounds=4, seed=0)
     scores = left * sizes
     adjacent, second, third = (sample.lattice.reachable(hops).astype(np.float32) for hops in (1, 2, 3))
     near = adjacent + second + third
     near.setdiag(0)
     signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (1 + _NULL_DRAWS, len(scores), 1))
     signs[0] = 1
-    lagged = np.array(
-        [
-            [(part := scores * share[:, None] * sign).T @ (near @ part) for sign in signs]
-            for share in sample.shares.T
-        ]
-    )
+
+    def lag(share: np.ndarray) -> list[np.ndarray]:
+        holding = np.flatnonzero(share)
+        between, parts = near[holding][:, holding], scores[holding] * share[holding, None] * signs[:, holding]
+        return [part.T @ (between @ part) for part in parts]
+
+    lagged = np.array(list(map_types(lag, sample.shares.T)))
     loadings: list[np.ndarray] = []
     while len(loadings) < min(_MOST_PROGRAMMES, len(sizes)):
         largest = np.linalg.eigvalsh(lagged)[:, :, -1]
@@ -168,7 +161,7 @@ def _programmes(sample: Mixtures, scaled: np.ndarray) -> np.ndarray:
         lagged = rest @ lagged @ rest
         loading, error = direction @ directions, 1 / np.linalg.norm(scores @ direction)
         loadings.append(loading * np.maximum(1 - (2 * error / (np.abs(loading) + 1e-12)) ** 2, 0))
-    return np.array([row for row in loadings if row.any()], np.float32).reshape(-1, scaled.shape[1])
+    return np.array([row for row in loadings if row.any()], np.float32).reshape(-1, weighted.shape[1])
 
 
 class _Pairs:
@@ -182,16 +175,14 @@ class _Pairs:
         ) / sample.lattice.spacing
         self._design = sample.shares[first] * sample.shares[second]
         self._weighted = (self._design * (sample.trust[first] * sample.trust[second])[:, None]).T
+        self._squared = self._weighted**2
 
     def agreement(self, values: np.ndarray) -> np.ndarray:
         """For each type and column, the weighted sum of the pairs' products, and its standard error."""
-        result = np.empty((2, len(self._weighted), values.shape[1]), np.float32)
-        for start in range(0, values.shape[1], _GENES_PER_BLOCK):
-            block = slice(start, start + _GENES_PER_BLOCK)
-            products = values[self.first, block] * values[self.second, block]
-            result[0, :, block] = self._weighted @ products
-            result[1, :, block] = np.sqrt(self._weighted**2 @ np.square(products, out=products))
-        return result
+        products = values[self.first] * values[self.second]
+        return np.stack(
+            [self._weighted @ products, np.sqrt(self._squared @ np.square(products, out=products))]
+        )
 
     def attribute(self, patterns: np.ndarray, kernel: Kernel, start: np.ndarray) -> np.ndarray:
         """Each type's variance, by multiplicative steps from equal variation relative to its expression.

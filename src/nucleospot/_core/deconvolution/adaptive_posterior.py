@@ -7,10 +7,9 @@ Symmetric matrices use only their lower triangle.
 
 from functools import cache
 
-import numba
 import numpy as np
 
-_kernel = numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+from nucleospot._core.kernels import fast_kernel
 
 # The table of moments: log shape by rows, and z / (|z| + _SQUASH) by columns.
 _LEAST_LOG_SHAPE, _ROWS_PER_UNIT, _N_ROWS = -7.0, 4, 47
@@ -36,7 +35,7 @@ def moment_table() -> np.ndarray:
     return np.log(np.stack([first / mass, second / mass - (first / mass) ** 2], axis=-1))
 
 
-@_kernel
+@fast_kernel
 def tilted_moments(table: np.ndarray, log_shape: float, z: float) -> tuple[float, float]:
     """The mean and variance that `moment_table` describes, at any shape and z."""
     inside = min(max(z, -_LARGEST_Z), _LARGEST_Z)
@@ -53,7 +52,7 @@ def tilted_moments(table: np.ndarray, log_shape: float, z: float) -> tuple[float
     return np.exp(log_mean) * scale + max(z - inside, 0.0), np.exp(log_variance) * scale**2
 
 
-@_kernel
+@fast_kernel
 def _copy_column(matrix: np.ndarray, k: int, column: np.ndarray) -> None:
     for row in range(len(column)):
         source = matrix[max(row, k), min(row, k)]
@@ -61,7 +60,7 @@ def _copy_column(matrix: np.ndarray, k: int, column: np.ndarray) -> None:
             column[row, spot] = source[spot]
 
 
-@_kernel
+@fast_kernel
 def _add_outer(
     matrix: np.ndarray, vector: np.ndarray, column: np.ndarray, gain: np.ndarray, shift: np.ndarray
 ) -> None:
@@ -76,7 +75,7 @@ def _add_outer(
                 matrix[row, other, spot] += scaled[spot] * column[other, spot]
 
 
-@_kernel
+@fast_kernel
 def invert(matrix: np.ndarray, vector: np.ndarray) -> None:
     """Turn a precision and a pull into minus the covariance and the mean, by the sweep operator."""
     size, n_spots = vector.shape
@@ -95,7 +94,7 @@ def invert(matrix: np.ndarray, vector: np.ndarray) -> None:
             matrix[k, k, spot], vector[k, spot] = gain[spot], -shift[spot]
 
 
-@_kernel
+@fast_kernel
 def integrate_out(curvature: np.ndarray, pull: np.ndarray, n_kept: int) -> None:
     """Leave in the first `n_kept` rows the Gaussian that remains once the others are integrated out."""
     size, n_spots = pull.shape
@@ -107,7 +106,7 @@ def integrate_out(curvature: np.ndarray, pull: np.ndarray, n_kept: int) -> None:
         _add_outer(curvature, pull, curvature[k, :k], gain, shift)
 
 
-@_kernel
+@fast_kernel
 def posterior_mode(
     curvature: np.ndarray, pull: np.ndarray, shapes: np.ndarray, shares: np.ndarray, n_sweeps: int
 ) -> None:
@@ -152,7 +151,7 @@ def posterior_moments(
     return moments[0], moments[1]
 
 
-@_kernel
+@fast_kernel
 def _refine_sites(
     minus_covariance: np.ndarray,
     mean: np.ndarray,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nucleospot._core.components import leading_components
 from nucleospot._core.deconvolution.problem import Problem
 from nucleospot._core.reference import ReferenceSummary
 
@@ -79,7 +80,12 @@ def find_programmes(problem: Problem, genes: np.ndarray) -> Programmes:
     residuals *= np.sqrt(totals / totals.mean(), dtype=np.float32)[:, None]
     spreads = np.sqrt(np.einsum("cg,cg->g", residuals, residuals) / len(residuals)) + 1e-9
     residuals /= spreads
-    scores, variances, directions = _principal_components(residuals, problem.seed)
+    # The start is dealt to the cells by their size, which does not depend on the names of genes or types.
+    ranks = np.square(residuals, dtype=np.float64).sum(axis=1).argsort().argsort()
+    left, sizes, directions = leading_components(
+        residuals, _N_PROGRAMMES, n_rounds=5, seed=problem.seed, row_ranks=ranks
+    )
+    scores, variances = left * np.sqrt(len(residuals)), sizes**2 / len(residuals)
     # Noise alone reaches the Marchenko-Pastur edge, and inflates the components beyond it.
     ratio = len(genes) / len(residuals)
     real = variances > (1 + np.sqrt(ratio)) ** 2
@@ -87,19 +93,6 @@ def find_programmes(problem: Problem, genes: np.ndarray) -> Programmes:
     signal = middle + np.sqrt(np.maximum(middle**2 - variances[real], 0)) - 1
     loadings = directions[real] * np.sqrt(signal)[:, None] * spreads
     return Programmes(loadings, np.array([_covariance(scores[codes == k][:, real]) for k in range(n_types)]))
-
-
-def _principal_components(values: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Unit-variance scores, variances and directions of the leading components, by subspace iteration."""
-    # The start is dealt to the cells by their size, which does not depend on the names of genes or types.
-    scores = np.random.default_rng(seed).standard_normal((len(values), 2 * _N_PROGRAMMES), np.float32)
-    scores = scores[np.square(values, dtype=np.float64).sum(axis=1).argsort().argsort()]
-    for _ in range(5):
-        basis = np.linalg.qr(values.T @ scores)[0]
-        scores = values @ basis
-    left, singular, right = np.linalg.svd(scores, full_matrices=False)
-    kept, n_rows = slice(_N_PROGRAMMES), len(values)
-    return left[:, kept] * np.sqrt(n_rows), singular[kept] ** 2 / n_rows, right[kept] @ basis.T
 
 
 def _covariance(scores: np.ndarray) -> np.ndarray:

@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import numba
 import numpy as np
 from scipy import sparse
 
 from nucleospot._core.deconvolution.adaptive_model import Model
-
-_kernel = numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+from nucleospot._core.kernels import fast_kernel
 
 _LANES = 64  # bins solved together, one in each vector lane
 _STEPS = 8
@@ -63,7 +61,7 @@ class ShallowModel(Model):
         return bins
 
 
-@_kernel
+@fast_kernel
 def _solve_bins(
     indptr: np.ndarray,
     indices: np.ndarray,
@@ -97,7 +95,7 @@ def _solve_bins(
                 bins[0, row, k] = state[0, k, lane]
 
 
-@_kernel
+@fast_kernel
 def _step(
     rates: np.ndarray,
     counts: np.ndarray,

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 from scipy.optimize import nnls
-from scipy.spatial import cKDTree
+from scipy.spatial import KDTree
+
+from nucleospot._core.kernels import fast_kernel
 
 # In units of the spots' spacing: two rings of a square or a hexagonal array.
 _RADIUS = 2.3
@@ -52,10 +53,10 @@ def _spacing(points: np.ndarray) -> float:
     if len(points) < 6:
         return 0.0
     middle = points[max(len(points) // 2 - 5000, 0) :][:10_000]
-    return float(np.median(cKDTree(middle).query(middle[:: len(middle) // 300 + 1], [5])[0]))
+    return float(np.median(KDTree(middle).query(middle[:: len(middle) // 300 + 1], [5])[0]))
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+@fast_kernel
 def _average(
     points: np.ndarray,
     keys: np.ndarray,

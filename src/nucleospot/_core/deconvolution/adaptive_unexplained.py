@@ -7,12 +7,12 @@ is many times what the fit allows.
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 from scipy import sparse
 
 from nucleospot._core.deconvolution.adaptive_reference import blended
 from nucleospot._core.deconvolution.problem import Problem
+from nucleospot._core.kernels import fast_kernel
 
 _PLAUSIBLE = 2  # standard deviations of the platform effects; one more makes a gene wholly suspect
 _GROSS_FOLD = 10
@@ -42,7 +42,7 @@ class Expectation:
         return _sum_excess(*arrays, amounts, self.rates, self.effects, self.suspicion)
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+@fast_kernel
 def _sum_excess(
     indptr: np.ndarray,
     indices: np.ndarray,

@@ -3,12 +3,13 @@
 `columns` gives each column's gene, or -1 for a column to leave out. Several columns may share a gene.
 """
 
-import numba
 import numpy as np
 from scipy import sparse
 
+from nucleospot._core.kernels import kernel
 
-@numba.njit(nogil=True, cache=True)
+
+@kernel
 def _project(
     indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, columns: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -42,7 +43,7 @@ def columns_of(genes: np.ndarray, n_genes: int) -> np.ndarray:
     return places
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _survey(
     indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, salts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
 """Each spot's nearest neighbours within its section."""
 
 import numpy as np
-from scipy.spatial import cKDTree
+from scipy.spatial import KDTree
 
 
 def nearest_neighbours(positions: np.ndarray, sections: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -16,7 +16,7 @@ def nearest_neighbours(positions: np.ndarray, sections: np.ndarray, k: int) -> t
         members = np.flatnonzero(placed & (sections == section))
         # In this order, which of two equally near spots is kept does not depend on the input's order.
         members = members[np.lexsort(positions[members].T)]
-        tree = cKDTree(positions[members], balanced_tree=False)
+        tree = KDTree(positions[members], balanced_tree=False)
         found_distances, found = tree.query(tree.data, k + 1)
         itself = (found == np.arange(len(members))[:, None]).argmax(axis=1)
         others = np.arange(k + 1) != itself[:, None]

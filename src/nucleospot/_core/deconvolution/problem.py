@@ -60,12 +60,10 @@ class Problem(Protocol):
         *,
         batch_size: int,
         neighbours: np.ndarray | None = None,
-        exclusive: bool = False,
     ) -> list[Result]:
         """Call `solve` on every batch, empty spots included, and return the results in the spots' order.
 
-        `solve` must pickle. `neighbours` is spots x k, rows of the slide, padded with -1. With
-        `exclusive`, no two batches run at once in one process.
+        `solve` must pickle. `neighbours` is spots x k, rows of the slide, padded with -1.
         """
 
 

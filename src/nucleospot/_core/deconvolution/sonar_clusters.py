@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from nucleospot._core.components import leading_components
 from nucleospot._core.deconvolution.problem import Batch, Problem
 
 _SAMPLE_SPOTS = 2000
@@ -31,14 +32,6 @@ def _variable_genes(counts: sparse.csr_array) -> np.ndarray:
         above = y - powers @ np.linalg.lstsq(powers, y)[0]
         genes = genes[above >= np.sort(above)[-_VARIABLE_GENES]]
     return genes
-
-
-def _components(scaled: np.ndarray, seed: int) -> np.ndarray:
-    """Leading principal axes, by subspace iteration from a start that does not depend on the genes' order."""
-    basis = np.random.default_rng(seed).normal(size=(len(scaled), min(_COMPONENTS + 10, *scaled.shape)))
-    for _ in range(4):
-        basis = np.linalg.qr(scaled @ (scaled.T @ basis))[0]
-    return np.linalg.svd(basis.T @ scaled, full_matrices=False)[2][:_COMPONENTS].T
 
 
 def _distances(points: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -96,7 +89,7 @@ def cluster_spots(problem: Problem, resolution: float) -> np.ndarray:
     logged = _logged(counts[:, genes], problem.totals[sample])
     mean, spread = logged.mean(axis=0), logged.std(axis=0) + 1e-6
     scaled = _scaled(logged, mean, spread)
-    axes = _components(scaled, problem.seed)
+    axes = leading_components(scaled, _COMPONENTS, n_rounds=4, seed=problem.seed)[2].T
     scores = scaled @ axes
     clusters = _Clusters(
         problem.totals, mean, spread, axes, scores, _louvain(scores, resolution, problem.seed)

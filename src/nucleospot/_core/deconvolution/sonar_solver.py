@@ -1,36 +1,54 @@
 """SONAR's weighted Poisson-Gamma likelihood, maximised for each spot by Newton's method."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
-import numba
 import numpy as np
+
+from nucleospot._core.kernels import fast_kernel, inlined
 
 _MAX_ROUNDS = 200
 _TOLERANCE = 1e-7  # on the gain in log-likelihood
 _LEAST_RATE = 1e-12
 _LOG_SHAPE_RANGE = (-7.0, 14.0)  # at the upper end the counts are Poisson
 _STARTING_SHAPES = (1.0, 1000.0)
-_kernel = numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
 
-@_kernel
+_ROOT_HALF, _EXPONENT = np.float64(0.5**0.5).view(np.int64), np.int64(-1 << 52)
+
+
+@inlined
+def _log(value: float, less_one: float) -> float:
+    """The logarithm of a value, also given less one. Unlike the C library's, it can be vectorised."""
+    bits = np.float64(value).view(np.int64)
+    exponent = (bits - _ROOT_HALF) & _EXPONENT
+    excess = np.int64(bits - exponent).view(np.float64) - 1 if exponent else less_one
+    ratio = excess / (2 + excess)
+    x = ratio * ratio
+    tail = 1 / 11 + x * (1 / 13 + x * (1 / 15 + x * (1 / 17 + x / 19)))
+    series = 1 + x * (1 / 3 + x * (1 / 5 + x * (1 / 7 + x * (1 / 9 + x * tail))))
+    return np.int32(np.int32(exponent >> 32) >> 20) * math.log(2) + 2 * ratio * series
+
+
+@fast_kernel
 def _log_likelihood(
     counts: np.ndarray, totals: np.ndarray, weights: np.ndarray, rates: np.ndarray, shape: float
 ) -> float:
     """The terms of the log-likelihood that depend on the rates."""
-    result = 0.0
+    result, pooled = 0.0, np.zeros(len(rates))
     for spot in range(len(counts)):
-        terms = 0.0
+        observed, weight, exposure = counts[spot], weights[spot], totals[spot] / shape
         for gene in range(len(rates)):
-            mean, count = totals[spot] * rates[gene], counts[spot, gene]
-            terms -= (count + shape) * math.log1p(mean / shape)
-            if count > 0:
-                terms += count * math.log(mean)
-        result += weights[spot] * terms
+            ratio = exposure * rates[gene]
+            result -= weight * (observed[gene] + shape) * _log(1 + ratio, ratio)
+            pooled[gene] += weight * observed[gene]
+    for gene in range(len(rates)):
+        result += pooled[gene] * _log(rates[gene], rates[gene] - 1)
     return result
 
 
-@_kernel
+@fast_kernel
 def _digamma_trigamma(x: float) -> tuple[float, float]:
     first = second = 0.0
     while x < 8:
@@ -40,30 +58,36 @@ def _digamma_trigamma(x: float) -> tuple[float, float]:
     return first, second + (1 + 0.5 / x + r * (1 / 6 - r * (1 / 30 - r / 42))) / x
 
 
-@_kernel
+@fast_kernel
 def _step_shape(
-    counts: np.ndarray, totals: np.ndarray, weights: np.ndarray, rates: np.ndarray, shape: float
+    counts: np.ndarray,
+    totals: np.ndarray,
+    weights: np.ndarray,
+    tally: np.ndarray,
+    rates: np.ndarray,
+    shape: float,
 ) -> tuple[float, float]:
     """One Newton step on the logarithm of the Gamma's shape: the new shape, and the gain expected."""
     digamma, trigamma = _digamma_trigamma(shape)
-    slope = curve = 0.0
+    first = second = 0.0
+    for count, weight in tally:
+        at_count = _digamma_trigamma(shape + count)
+        first, second = first + weight * (at_count[0] - digamma), second + weight * (at_count[1] - trigamma)
     for spot in range(len(counts)):
+        observed, total, weight = counts[spot], totals[spot], weights[spot]
         for gene in range(len(rates)):
-            mean, count = totals[spot] * rates[gene], counts[spot, gene]
-            excess = (mean - count) / (shape + mean)
-            first = excess - math.log1p(mean / shape)
-            second = (mean / shape - excess) / (shape + mean)
-            if count > 0:
-                at_count = _digamma_trigamma(shape + count)
-                first, second = first + at_count[0] - digamma, second + at_count[1] - trigamma
-            slope += weights[spot] * first * shape
-            curve += weights[spot] * (second * shape + first) * shape
+            mean = total * rates[gene]
+            damping = 1 / (shape + mean)
+            excess = (mean - observed[gene]) * damping
+            first += weight * (excess - _log(1 + mean / shape, mean / shape))
+            second += weight * (mean / shape - excess) * damping
+    slope, curve = first * shape, (second * shape + first) * shape
     step = min(max(slope / max(-curve, 1e-12), -1.0), 1.0)
     moved = min(max(math.log(shape) + step, _LOG_SHAPE_RANGE[0]), _LOG_SHAPE_RANGE[1])
     return math.exp(moved), abs(slope * (moved - math.log(shape)))
 
 
-@_kernel
+@fast_kernel
 def _derivatives(
     counts: np.ndarray,
     totals: np.ndarray,
@@ -96,7 +120,7 @@ def _derivatives(
     return gradient, hessian
 
 
-@_kernel
+@fast_kernel
 def _bounded_step(
     gradient: np.ndarray, hessian: np.ndarray, start: np.ndarray, free: np.ndarray
 ) -> np.ndarray:
@@ -117,7 +141,7 @@ def _bounded_step(
     return step
 
 
-@_kernel
+@fast_kernel
 def _rates(design: np.ndarray, coefficients: np.ndarray, step: np.ndarray, length: float) -> np.ndarray:
     rates = np.zeros(design.shape[1])
     for term in range(len(design)):
@@ -129,11 +153,12 @@ def _rates(design: np.ndarray, coefficients: np.ndarray, step: np.ndarray, lengt
     return rates
 
 
-@_kernel
+@fast_kernel
 def _maximise(
     counts: np.ndarray,
     totals: np.ndarray,
     weights: np.ndarray,
+    tally: np.ndarray,
     design: np.ndarray,
     coefficients: np.ndarray,
     shape: float,
@@ -156,16 +181,12 @@ def _maximise(
                     coefficients[term] = max(coefficients[term] + length * step[term], 0.0)
                 break
             length /= 2
-        shape, gain = _step_shape(counts, totals, weights, rates, shape)
+        shape, gain = _step_shape(counts, totals, weights, tally, rates, shape)
         if promised * length + gain < _TOLERANCE:
             break
     result = _log_likelihood(counts, totals, weights, rates, shape)
-    for spot in range(len(counts)):
-        for count in counts[spot]:
-            if count > 0:
-                result += weights[spot] * (
-                    math.lgamma(count + shape) - math.lgamma(shape) - count * math.log(shape)
-                )
+    for count, weight in tally:
+        result += weight * (math.lgamma(count + shape) - math.lgamma(shape) - count * math.log(shape))
     return result
 
 
@@ -179,21 +200,23 @@ def fit_spot(
     start = (
         (weights @ counts.sum(axis=1)) / (weights @ totals) / (len(design) * design.sum(axis=1) + _LEAST_RATE)
     )
-    best = _best_of_starts(counts, totals, weights, design, start)
+    # Gamma functions are slow, and there are few different counts: each is listed once, with its weight.
+    values, places = np.unique(counts, return_inverse=True)
+    tally = np.column_stack([values, np.bincount(places.ravel(), np.repeat(weights, counts.shape[1]))])
+    maximise = partial(_maximise, counts, totals, weights, tally, design)
+    best = _best_of_starts(maximise, start)
     if top_n is None or np.count_nonzero(best[1:]) <= top_n:
         return best
     start[1 + np.argsort(-best[1:], kind="stable")[top_n:]] = 0
-    return _best_of_starts(counts, totals, weights, design, start)
+    return _best_of_starts(maximise, start)
 
 
-def _best_of_starts(
-    counts: np.ndarray, totals: np.ndarray, weights: np.ndarray, design: np.ndarray, start: np.ndarray
-) -> np.ndarray:
+def _best_of_starts(maximise: Callable[[np.ndarray, float], float], start: np.ndarray) -> np.ndarray:
     """The likelihood can have two peaks: one blames a misfit on dispersion, the other on further types."""
     fits = [(start.copy(), shape) for shape in _STARTING_SHAPES]
-    likelihoods = [_maximise(counts, totals, weights, design, *fit) for fit in fits]
+    likelihoods = [maximise(*fit) for fit in fits]
     best = fits[int(likelihoods[1] > likelihoods[0] + 100 * _TOLERANCE)][0]
     if best[1:].any() or start[0] == 0:
         return best
     # The intercept alone can explain a handful of counts, but it gives no proportions.
-    return _best_of_starts(counts, totals, weights, design, np.append(0.0, start[1:]))
+    return _best_of_starts(maximise, np.append(0.0, start[1:]))

@@ -60,9 +60,7 @@ def deconvolve(
         signatures = signatures * gains.cpu().numpy()
 
     solve = partial(_solve, signatures[order], problem.totals, problem.device, problem.seed)
-    shares = np.vstack(problem.map(solve, genes, batch_size=_BATCH_SPOTS, exclusive=True))[
-        :, np.argsort(order)
-    ]
+    shares = np.vstack(problem.map(solve, genes, batch_size=_BATCH_SPOTS))[:, np.argsort(order)]
     cells = shares / held
     return Solution(
         rna_share=shares,

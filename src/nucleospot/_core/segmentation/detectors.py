@@ -11,7 +11,7 @@ from scipy import special
 
 from nucleospot._core.segmentation.cpu import CpuNetwork, Map, dependencies
 from nucleospot._core.segmentation.models import Model
-from nucleospot._core.segmentation.outlines import centroids, join, trace
+from nucleospot._core.segmentation.outlines import Outlines, centroids, join, trace
 from nucleospot._core.segmentation.resample import Shape
 from nucleospot._core.segmentation.suppress import ray_directions, suppress
 from nucleospot._core.segmentation.window import Window
@@ -39,8 +39,18 @@ class Found:
         """On a grid with `scale` (x, y) pixels for each of the model's."""
         if self.shapes.dtype == object:
             return shapely.transform(self.shapes, lambda xy: xy * scale)
-        offsets = self.shapes[:, :, None] * ray_directions(self.shapes.shape[1])
-        return shapely.polygons((self.points[:, None, ::-1] + 0.5 + offsets) * scale)
+        return shapely.polygons(self._rings(scale))
+
+    def outlines(self, scale: tuple[float, float]) -> Outlines:
+        if self.shapes.dtype == object:
+            return Outlines.of(self.polygons(scale))
+        rings = self._rings(scale)
+        return Outlines(rings.reshape(-1, 2), np.arange(len(rings) + 1) * rings.shape[1])
+
+    def _rings(self, scale: tuple[float, float]) -> np.ndarray:
+        closed = np.append(np.arange(self.shapes.shape[1]), 0)
+        offsets = self.shapes[:, closed, None] * ray_directions(self.shapes.shape[1])[closed]
+        return np.ascontiguousarray((self.points[:, None, ::-1] + 0.5 + offsets) * scale)
 
 
 class Detector(Protocol):

@@ -4,10 +4,10 @@ A cell is its nucleus's convex hull, moved outwards along fixed directions and c
 through the middle of the gap to each neighbour. Both cells of a pair use the same line.
 """
 
-import numba
 import numpy as np
 import shapely
 
+from nucleospot._core.kernels import kernel
 from nucleospot._core.segmentation.outlines import Outlines, centroids, repaired
 from nucleospot._core.segmentation.suppress import ray_directions
 
@@ -15,8 +15,6 @@ _N_DIRECTIONS = 32
 _HALF = ray_directions(_N_DIRECTIONS)[: _N_DIRECTIONS // 2].round(15)
 _DIRECTIONS = np.concatenate([_HALF, -_HALF])  # exact opposites, so that two cells agree on their line
 _BATCH = 10_000
-
-_kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
 
 
 class Expansion:
@@ -112,7 +110,7 @@ def _polygons(centres: np.ndarray, limits: np.ndarray) -> np.ndarray:
     )
 
 
-@_kernel
+@kernel
 def _support(
     xy: np.ndarray, starts: np.ndarray, centres: np.ndarray, directions: np.ndarray, out: np.ndarray
 ) -> None:
@@ -126,7 +124,7 @@ def _support(
             out[n, k] = most
 
 
-@_kernel
+@kernel
 def _divide(
     pairs: np.ndarray,
     centres: np.ndarray,
@@ -155,7 +153,7 @@ def _divide(
         limits[row, k], gaps[p] = min(limits[row, k], max(limit - hair, limit / 2)), gap
 
 
-@_kernel
+@kernel
 def _intersect(centres: np.ndarray, limits: np.ndarray, directions: np.ndarray, out: np.ndarray) -> int:
     """Clip a box by each half-plane in turn. Writes x, y and the polygon's number; returns the rows used."""
     n, used = len(directions), 0

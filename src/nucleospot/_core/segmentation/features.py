@@ -1,10 +1,10 @@
 """What a nucleus looks like: its shape, its stain, the ring of cytoplasm round it, and its neighbours."""
 
-import numba
 import numpy as np
 from scipy.spatial import KDTree
 
 from nucleospot import _keys
+from nucleospot._core.kernels import kernel, uncounted_inlined
 from nucleospot._core.segmentation.outlines import Outlines, closes_ring, fill
 from nucleospot._core.segmentation.window import Window
 
@@ -19,8 +19,6 @@ _N_NEIGHBOURS = 8
 _FAR_MICRONS = 200.0
 _BATCH = 50_000
 
-_kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
-
 
 def feature_names(n_channels: int) -> list[str]:
     """The columns that `feature_table` gives, for an image of three channels, of one, or of none."""
@@ -34,24 +32,32 @@ def _own_names(n_channels: int) -> list[str]:
     return [*_keys.SHAPE_FEATURES, *stain, *(_keys.EOSIN_FEATURES if n_channels == 3 else ())]
 
 
-def stain_maps(light: np.ndarray, dark_field: bool) -> np.ndarray:
-    """(2, y, x) nuclear stain and eosin, from (y, x, channel) intensities whose white is 1."""
-    maps = np.zeros((2, *light.shape[:2]), np.float32)
-    for channel in range(light.shape[2]):
-        amount = light[..., channel] if dark_field else -np.log(np.maximum(light[..., channel], 0.02))
-        for stain, weight in enumerate(_UNMIX[channel] if light.shape[2] == 3 else [1]):
-            maps[stain] += np.float32(weight) * amount
-    return maps
+def measure_stain(
+    outlines: Outlines, centres: np.ndarray, light: np.ndarray, dark_field: bool, window: Window
+) -> np.ndarray:
+    """Stain and eosin features, for outlines and whole (row, column) centres on the grid of `light`.
 
-
-def measure_stain(outlines: Outlines, centres: np.ndarray, maps: np.ndarray, window: Window) -> np.ndarray:
-    """Stain and eosin features, for outlines and whole (row, column) centres on the grid of the maps."""
+    That holds (y, x, channel) intensities whose white is 1, and is overwritten.
+    """
+    unmix = _UNMIX if light.shape[2] == 3 else np.tile(np.array([1, 0], np.float32), (light.shape[2], 1))
+    if not dark_field:
+        light, unmix = np.log(np.maximum(light, 0.02, out=light), out=light), -unmix
     out = np.empty((len(centres), len(_keys.STAIN_FEATURES) + len(_keys.EOSIN_FEATURES)), np.float32)
-    _measure_stain(*outlines, np.ascontiguousarray(centres, np.int64), maps, tuple(window), out)
+    stains = light, np.ascontiguousarray(unmix)
+    _measure_stain(*outlines, np.ascontiguousarray(centres, np.int64), *stains, tuple(window), out)
     return out
 
 
-@_kernel
+@uncounted_inlined
+def _amount(values: np.ndarray, unmix: np.ndarray, stain: int, row: int, column: int) -> np.float32:
+    """Of the nuclear stain, 0, or of eosin, 1."""
+    amount = np.float32(0)
+    for channel in range(len(unmix)):
+        amount += unmix[channel, stain] * values[row, column, channel]
+    return amount
+
+
+@kernel
 def _distances(mask: np.ndarray) -> np.ndarray:
     """Chamfer distance to the mask, with a border of one pixel."""
     height, width = mask.shape
@@ -69,12 +75,13 @@ def _distances(mask: np.ndarray) -> np.ndarray:
     return d
 
 
-@_kernel
+@kernel
 def _measure_stain(
     xy: np.ndarray,
     starts: np.ndarray,
     centres: np.ndarray,
-    maps: np.ndarray,
+    values: np.ndarray,
+    unmix: np.ndarray,
     window: tuple[int, ...],
     out: np.ndarray,
 ) -> None:
@@ -91,12 +98,11 @@ def _measure_stain(
         sums, steps = np.zeros((3, 4)), 0.0
         for i in range(height):
             for j in range(width):
+                if distances[i + 1, j + 1] > _RING[1]:
+                    continue
                 u, v = top + i - window[0], left + j - window[1]
-                first, last, stain = (
-                    2,
-                    2 if _RING[0] < distances[i + 1, j + 1] <= _RING[1] else 1,
-                    maps[0, u, v],
-                )
+                stain, eosin = _amount(values, unmix, 0, u, v), _amount(values, unmix, 1, u, v)
+                first, last = 2, 2 if distances[i + 1, j + 1] > _RING[0] else 1
                 if mask[i, j]:
                     core = _RIM <= i < height - _RIM and _RIM <= j < width - _RIM
                     core = (
@@ -104,12 +110,16 @@ def _measure_stain(
                     )
                     first, last = 0, int(core)
                     if core:
-                        steps += abs(maps[0, u + 1, v] - stain) + abs(maps[0, u, v + 1] - stain)
+                        below, beside = (
+                            _amount(values, unmix, 0, u + 1, v),
+                            _amount(values, unmix, 0, u, v + 1),
+                        )
+                        steps += abs(below - stain) + abs(beside - stain)
                 for part in range(first, last + 1):
                     sums[part, 0] += 1
                     sums[part, 1] += stain
                     sums[part, 2] += stain * stain
-                    sums[part, 3] += maps[1, u, v]
+                    sums[part, 3] += eosin
         n_core = sums[1, 0]
         for part in range(3):
             for column in range(1, 4):
@@ -121,7 +131,7 @@ def _measure_stain(
         out[n, 6], out[n, 7] = sums[0, 3], sums[2, 3]
 
 
-@_kernel
+@kernel
 def _hull_area(xy: np.ndarray) -> float:
     """By gift wrapping, which is quick for a few dozen vertices."""
     start = 0
@@ -142,7 +152,7 @@ def _hull_area(xy: np.ndarray) -> float:
     return area / 2
 
 
-@_kernel
+@kernel
 def _measure_shapes(xy: np.ndarray, starts: np.ndarray, out: np.ndarray) -> None:
     for n in range(len(out)):
         ring, ring_start = xy[starts[n] : starts[n + 1]], 0

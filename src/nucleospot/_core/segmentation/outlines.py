@@ -2,16 +2,14 @@
 
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import shapely
 
+from nucleospot._core.kernels import kernel
 from nucleospot._core.segmentation.window import Window
 
 _BATCH = 20_000  # polygons whose vertices are held at once
 _NO_MARGIN: Any = np.int64(0)  # a literal would make Numba compile `fill` a second time
-
-_kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
 
 
 class Outlines(NamedTuple):
@@ -38,14 +36,14 @@ def transformed(polygons: np.ndarray, affine: np.ndarray) -> np.ndarray:
     )
 
 
-@_kernel
+@kernel
 def closes_ring(xy: np.ndarray, ring_start: int, vertex: int) -> bool:
     return (
         vertex > ring_start + 2 and xy[vertex, 0] == xy[ring_start, 0] and xy[vertex, 1] == xy[ring_start, 1]
     )
 
 
-@_kernel
+@kernel
 def fill(xy: np.ndarray, margin: int, limits: tuple[int, ...]) -> tuple[np.ndarray, int, int]:
     """One polygon's mask, with a margin but within a window's limits; and the mask's top and left."""
     x0 = y0 = np.inf
@@ -89,7 +87,7 @@ def draw(polygons: np.ndarray, ids: np.ndarray, window: Window, scale: tuple[flo
     return labels
 
 
-@_kernel
+@kernel
 def _draw(
     xy: np.ndarray,
     starts: np.ndarray,
@@ -132,7 +130,7 @@ def trace(labels: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
     ]
 
 
-@_kernel
+@kernel
 def _trace(labels: np.ndarray, seen: np.ndarray, corners: np.ndarray, values: np.ndarray) -> tuple[int, int]:
     n_corners = n_rings = 0
     for top in range(1, labels.shape[0] - 1):

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
+from nucleospot._core.kernels import kernel
 from nucleospot._core.segmentation.window import Window
 
 Shape = tuple[int, int]
@@ -66,7 +66,7 @@ def resample(
     return out
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _resample(
     values: np.ndarray,
     rows: np.ndarray,

@@ -1,11 +1,10 @@
 """Non-maximum suppression of star-shaped polygons, with StarDist's rule and its rounding."""
 
-import numba
 import numpy as np
 
-_BUCKET = 16  # pixels
+from nucleospot._core.kernels import kernel
 
-_kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
+_BUCKET = 16  # pixels
 
 
 def ray_directions(n_rays: int) -> np.ndarray:
@@ -31,7 +30,7 @@ def suppress(points: np.ndarray, rays: np.ndarray, scores: np.ndarray, nms_thres
     return np.flatnonzero(kept)
 
 
-@_kernel
+@kernel
 def _corners(rays: np.ndarray, directions: np.ndarray, out: np.ndarray) -> tuple[float, float, float]:
     """Vertices about the centre, on whole pixels as StarDist has them; area, inner and outer radius."""
     n = len(rays)
@@ -48,7 +47,7 @@ def _corners(rays: np.ndarray, directions: np.ndarray, out: np.ndarray) -> tuple
     return abs(area) / 2, np.sqrt(inner), np.sqrt(outer)
 
 
-@_kernel
+@kernel
 def _lens(r: float, s: float, distance: float) -> float:
     """The area that two discs share."""
     if distance >= r + s:
@@ -60,7 +59,7 @@ def _lens(r: float, s: float, distance: float) -> float:
     return sectors - distance * np.sqrt(r * r - a * a)
 
 
-@_kernel
+@kernel
 def _shared_area(a: np.ndarray, b: np.ndarray, dx: float, dy: float) -> float:
     """The area common to two closed rings, the second shifted: a signed sum over pairs of their edges."""
     total = 0.0
@@ -82,7 +81,7 @@ def _shared_area(a: np.ndarray, b: np.ndarray, dx: float, dy: float) -> float:
     return abs(total) / 4
 
 
-@_kernel
+@kernel
 def _suppress(
     centres: np.ndarray,
     rays: np.ndarray,

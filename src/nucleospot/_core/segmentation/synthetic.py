@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 from scipy import fft, ndimage
 
+from nucleospot._core.kernels import kernel
 from nucleospot._core.segmentation.features import EOSIN, HAEMATOXYLIN
 
 _TEXTURE_SIDE = 512
@@ -47,7 +47,7 @@ class Blobs:
         return density, cover, labels
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _paint(
     table: np.ndarray,
     chance: np.ndarray,

@@ -9,6 +9,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from nucleospot._core.kernels import kernel, uncounted_inlined, uncounted_kernel
 from nucleospot._core.segmentation.lanes import WIDTH, fma, larger, load, splat, store
 
 BLOCK = 4
@@ -17,11 +18,6 @@ ROWS = 6  # rows per pass: 6 x 2 vectors of sums fill the registers of AVX2
 _BATCH = 4 * ROWS  # blocks transformed together, so that they stay in cache
 _POINTS = 36
 _G = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
-
-_kernel = numba.njit(nogil=True, cache=True)
-# Counting references to arrays would cost more than these functions' arithmetic.
-_UNCOUNTED: dict[str, Any] = {"nogil": True, "cache": True, "_nrt": False}
-_inner = numba.njit(forceinline=True, **_UNCOUNTED)
 
 
 def allocate(*shape: int) -> np.ndarray:
@@ -42,25 +38,25 @@ def panels(matrices: np.ndarray) -> np.ndarray:
     return packed
 
 
-def transform_kernel(kernel: np.ndarray) -> np.ndarray:
+def transform_kernel(taps: np.ndarray) -> np.ndarray:
     """A (3, 3, in, out) kernel as one matrix for each of the 36 points."""
-    transformed = np.einsum("ai,bj,ijkl->abkl", _G, _G, kernel, optimize=True)
-    return panels(transformed.reshape(_POINTS, *kernel.shape[2:]))
+    transformed = np.einsum("ai,bj,ijkl->abkl", _G, _G, taps, optimize=True)
+    return panels(transformed.reshape(_POINTS, *taps.shape[2:]))
 
 
-@_inner
+@uncounted_inlined
 def _add_row(value: float, left: Any, right: Any, sums: Any) -> Any:
     factor = splat(value)
     return fma(factor, left, sums[0]), fma(factor, right, sums[1])
 
 
-@_inner
+@uncounted_inlined
 def _put_row(out: np.ndarray, offset: int, sums: Any) -> None:
     store(out, offset, sums[0])
     store(out, offset + WIDTH, sums[1])
 
 
-@numba.njit(**_UNCOUNTED)
+@uncounted_kernel
 def multiply(
     rows: np.ndarray, n_rows: int, stride: int, matrix: np.ndarray, first: int, out: np.ndarray
 ) -> None:
@@ -88,7 +84,7 @@ def multiply(
             _put_row(out, corner + 5 * width, s5)
 
 
-@_inner
+@uncounted_inlined
 def _six(array: np.ndarray, offset: int, step: int) -> Any:
     return (
         load(array, offset),
@@ -100,7 +96,7 @@ def _six(array: np.ndarray, offset: int, step: int) -> Any:
     )
 
 
-@_inner
+@uncounted_inlined
 def _spread(values: Any, out: np.ndarray, offset: int, step: int) -> None:
     """The input transform along one axis."""
     d0, d1, d2, d3, d4, d5 = values
@@ -113,7 +109,7 @@ def _spread(values: Any, out: np.ndarray, offset: int, step: int) -> None:
     store(out, offset + 5 * step, fma(splat(-4.0), low, d5 - d3))
 
 
-@_inner
+@uncounted_inlined
 def _gather(values: Any) -> Any:
     """The output transform along one axis."""
     m0, m1, m2, m3, m4, m5 = values
@@ -126,7 +122,7 @@ def _gather(values: Any) -> Any:
     )
 
 
-@_inner
+@uncounted_inlined
 def _transform_input(
     source: np.ndarray,
     top: int,
@@ -159,7 +155,7 @@ def _transform_input(
             _spread(_six(work, j * WIDTH, 6 * WIDTH), out, offset + j * step + channel, 6 * step)
 
 
-@_inner
+@uncounted_inlined
 def _transform_output(
     products: np.ndarray,
     offset: int,
@@ -186,7 +182,7 @@ def _transform_output(
                     store(out, pixel, larger(row[j] + shift, splat(0.0)))
 
 
-@_kernel
+@kernel
 def convolve(
     sources: tuple[np.ndarray, np.ndarray],
     corners: np.ndarray,
@@ -226,7 +222,7 @@ def convolve(
             _transform_output(products, b * n_out, step_out, bias, work, out, y, x)
 
 
-@_kernel
+@kernel
 def max_pool(source: np.ndarray, out: np.ndarray) -> None:
     height, width, n_channels = out.shape
     below = 2 * width * n_channels
