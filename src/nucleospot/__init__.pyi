@@ -8,6 +8,6 @@ from . import pp as pp
 from . import tl as tl
 from ._errors import NucleospotError as NucleospotError
 from ._errors import NucleospotWarning as NucleospotWarning
-from ._pipeline import run as run
+from ._pipeline.runner import run as run
 
 __version__: str

@@ -1,7 +1,7 @@
 """What users see when their input cannot be used as it is."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -40,3 +40,22 @@ def listing(names: Iterable[object], most: int = 12) -> str:
     if len(quoted) > most:
         quoted[most:] = [f"and {len(quoted) - most:,} more"]
     return ", ".join(quoted) or "none"
+
+
+def with_flag(option: str) -> str:
+    """An option as Python and the command line name it.
+
+    >>> with_flag("tile_size")
+    'tile_size (--tile-size)'
+    """
+    return f"{option} (--{option.replace('_', '-')})"
+
+
+def require_one_of(option: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise NucleospotError(f"{option} must be one of {listing(choices)}, not {value!r}.")
+
+
+def require_within(option: str, value: float, limits: tuple[float, float]) -> None:
+    if not limits[0] <= value <= limits[1]:
+        raise NucleospotError(f"{with_flag(option)} must be {limits[0]} to {limits[1]}, not {value}.")

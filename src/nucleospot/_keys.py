@@ -46,6 +46,16 @@ STATUS_NO_COUNTS = "no_counts"
 # Nuclei
 SOURCE_ID = "source_id"
 
+# Nucleus features: the record's parameters, then columns of the nucleus boundaries
+FEATURES = "features"
+TO_MICRONS = "to_microns"
+SHAPE_FEATURES = ("area", "elongation", "solidity")
+STAIN_FEATURES = ("stain_mean", "stain_spread", "stain_texture", "stain_rim", "ring_stain", "ring_spread")
+EOSIN_FEATURES = ("eosin_mean", "ring_eosin")
+NEIGHBOURHOOD_FEATURES = ("nearest_distance", "crowding", "alignment")
+NEIGHBOUR_MEAN_FEATURES = ("area", "elongation", "stain_mean", "stain_spread", "ring_stain", "ring_eosin")
+NEIGHBOUR_PREFIX = "neighbour_"
+
 # Cells
 CELL_COUNTS = "cell_counts"
 N_NUCLEI = "n_nuclei"
@@ -80,17 +90,6 @@ def element_name(base: str, key_added: str | None = None, section: str | None = 
     """
     prefix = key_added.removesuffix("_") if key_added else None
     return "_".join(part for part in (prefix, base, section) if part)
-
-
-# Nucleus features: the record's parameters, then columns of the nucleus boundaries
-FEATURES = "features"
-TO_MICRONS = "to_microns"
-SHAPE_FEATURES = ("area", "elongation", "solidity")
-STAIN_FEATURES = ("stain_mean", "stain_spread", "stain_texture", "stain_rim", "ring_stain", "ring_spread")
-EOSIN_FEATURES = ("eosin_mean", "ring_eosin")
-NEIGHBOURHOOD_FEATURES = ("nearest_distance", "crowding", "alignment")
-NEIGHBOUR_MEAN_FEATURES = ("area", "elongation", "stain_mean", "stain_spread", "ring_stain", "ring_eosin")
-NEIGHBOUR_PREFIX = "neighbour_"
 
 
 def obsm_name(part: str, key_added: str | None = None) -> str:

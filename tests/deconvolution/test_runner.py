@@ -14,7 +14,7 @@ import nucleospot as ns
 from nucleospot._core.deconvolution import adaptive
 from nucleospot._core.deconvolution.neighbours import nearest_neighbours
 from nucleospot._slide import matrix
-from nucleospot.tl._deconvolve import plan_deconvolution
+from nucleospot.tl._deconvolve_plan import DeconvolutionOptions, plan_deconvolution
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +170,7 @@ def test_the_users_own_proportions_are_kept(spots, reference, expected):
 
 def test_a_spatialdata_gains_a_recorded_table(spots, reference, expected, tmp_path):
     sdata = ns.io.from_arrays(spots, spot_diameter=55, microns_per_pixel=1)
-    plan = plan_deconvolution(sdata, reference, cell_type_key="cell_type")
+    plan = plan_deconvolution(sdata, reference, DeconvolutionOptions("cell_type"))
     assert "spot_proportions" not in sdata
     plan.execute()
     sdata.write(tmp_path / "slide.zarr")
@@ -179,7 +179,10 @@ def test_a_spatialdata_gains_a_recorded_table(spots, reference, expected, tmp_pa
     table = saved["spot_proportions"]
     assert table.varm["signatures"].shape == (4, len(table.uns["signature_genes"]))
     assert json.loads(table.uns["nucleospot"])["parameters"]["n_shared_genes"] == 700
-    assert plan_deconvolution(saved, reference, cell_type_key="cell_type").record.inputs == plan.record.inputs
+    assert (
+        plan_deconvolution(saved, reference, DeconvolutionOptions("cell_type")).record.inputs
+        == plan.record.inputs
+    )
     with pytest.raises(ns.NucleospotError, match="rna_share"):
         ns.get.proportions(saved, layer="rna")
 
@@ -197,7 +200,7 @@ def test_a_spatialdata_gains_a_recorded_table(spots, reference, expected, tmp_pa
 )
 def test_bad_options_are_refused_by_the_plan(options, message, spots, reference):
     with pytest.raises(ns.NucleospotError, match=message):
-        plan_deconvolution(spots, reference, cell_type_key="cell_type", **options)
+        ns.tl.deconvolve(spots, reference, cell_type_key="cell_type", **options)
 
 
 def test_references_and_slides_that_cannot_serve(spots, reference):

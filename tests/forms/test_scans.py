@@ -11,7 +11,7 @@ from PIL import Image
 from skimage.transform import downscale_local_mean
 
 import nucleospot as ns
-from nucleospot._tiling.pyramid import levels_of
+from nucleospot._tiling.multiscale import levels_of
 
 RGB = np.random.default_rng(0).integers(0, 256, (1100, 501, 3), np.uint8)
 GREY, DEEP = RGB[:, :, :1], RGB.astype(np.uint16) * 257

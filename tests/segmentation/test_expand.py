@@ -6,8 +6,9 @@ from segmentation.slides import labels, painted, polygons, segmented, slide, sta
 from skimage.segmentation import expand_labels, watershed
 
 import nucleospot as ns
+from nucleospot._core.polygons import transformed
 from nucleospot._core.segmentation.expand import Expansion
-from nucleospot._core.segmentation.outlines import join, trace, transformed
+from nucleospot._core.segmentation.outlines import join, trace
 from nucleospot._core.segmentation.window import Window
 from nucleospot._store.records import record_of
 

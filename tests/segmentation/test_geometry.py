@@ -9,6 +9,11 @@ from skimage.measure import label, regionprops
 from nucleospot._core.segmentation import features
 from nucleospot._core.segmentation.outlines import Outlines, draw, join, trace
 from nucleospot._core.segmentation.resample import Pixels, resample, source_window
+from nucleospot._core.segmentation.stain import (
+    EOSIN,
+    HAEMATOXYLIN,
+    measure_stain,
+)
 from nucleospot._core.segmentation.suppress import ray_directions, suppress
 from nucleospot._core.segmentation.tissue import Tissue, share_out
 from nucleospot._core.segmentation.window import Window
@@ -113,11 +118,9 @@ def test_shape_features_agree_with_shapely_and_scikit_image():
 def test_stain_features_recover_the_stains_that_were_mixed():
     radius = np.hypot(*(np.mgrid[:80, :80] + 0.5 - 40))
     haematoxylin, eosin = np.where(radius < 10, 1.2, 0.1), np.where(radius < 10, 0.2, 0.6)
-    light = np.exp(-haematoxylin[..., None] * features.HAEMATOXYLIN - eosin[..., None] * features.EOSIN)
+    light = np.exp(-haematoxylin[..., None] * HAEMATOXYLIN - eosin[..., None] * EOSIN)
     outlines = Outlines.of(np.array([shapely.Point(40, 40).buffer(10, quad_segs=64)]))
-    row = features.measure_stain(
-        outlines, np.array([[40, 40]]), light.astype("f4"), False, Window(0, 0, 80, 80)
-    )[0]
+    row = measure_stain(outlines, np.array([[40, 40]]), light.astype("f4"), False, Window(0, 0, 80, 80))[0]
     np.testing.assert_allclose(row, [1.2, 0, 0, 0, 0.1, 0, 0.2, 0.6], atol=1e-3)
 
 

@@ -12,7 +12,7 @@ import nucleospot as ns
 from nucleospot._slide.transforms import coordinate_systems
 from nucleospot._store.records import record_of
 from nucleospot._tiling import pyramid
-from nucleospot.im._segment import plan_segmentation
+from nucleospot.im._segment_plan import SegmentationOptions, plan_segmentation
 
 PIXELS, CENTRES = painted()
 
@@ -59,7 +59,7 @@ def test_one_corrected_pixel_changes_the_fingerprint(found):
     def planned(given):
         sdata = SpatialData(labels={"mine": Labels2DModel.parse(given, dims="yx")})
         return (
-            plan_segmentation(sdata, nuclei_key="mine", microns_per_pixel=1)
+            plan_segmentation(sdata, SegmentationOptions(nuclei_key="mine", microns_per_pixel=1))
             .records["nucleus_boundaries"]
             .fingerprint
         )

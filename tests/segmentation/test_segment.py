@@ -18,7 +18,8 @@ import nucleospot as ns
 from nucleospot._slide.transforms import coordinate_systems
 from nucleospot._store.records import record_of
 from nucleospot._tiling.pyramid import LazyWindow
-from nucleospot.im._segment import ImageTooCoarseError, plan_segmentation
+from nucleospot.im._segment_plan import SegmentationOptions, plan_segmentation
+from nucleospot.im._sources import ImageTooCoarseError
 
 PIXELS, CENTRES = painted()
 
@@ -102,7 +103,7 @@ def test_results_lie_on_the_image_under_any_transform_and_survive_a_write(whole,
 def test_a_fine_scan_is_read_from_a_coarser_level(monkeypatch):
     pixels, centres = painted(1200, 1200, microns=0.1)
     sdata, shapes, read = slide(pixels, scale_factors=[2, 2, 2]), [], LazyWindow.read
-    plan = plan_segmentation(sdata, model="bundled", microns_per_pixel=0.1)
+    plan = plan_segmentation(sdata, SegmentationOptions(model="bundled", microns_per_pixel=0.1))
     monkeypatch.setattr(LazyWindow, "read", lambda self: (shapes.append(self.shape), read(self))[1])
     plan.execute()
     assert max(shapes) == (300, 300)
@@ -192,7 +193,8 @@ def test_not_inplace_leaves_the_slide_alone(whole):
 def test_the_record_changes_with_what_changes_the_result(whole):
     def planned(pixels=PIXELS, **options):
         plan = plan_segmentation(
-            slide(pixels), **{"model": "bundled", "microns_per_pixel": MICRONS, **options}
+            slide(pixels),
+            SegmentationOptions(**{"model": "bundled", "microns_per_pixel": MICRONS, **options}),
         )
         return plan.records["nucleus_boundaries"].fingerprint
 
@@ -223,7 +225,7 @@ def test_bad_options_are_named(options, message):
 
 def test_a_preview_is_refused_with_both_pixel_sizes():
     with pytest.raises(ImageTooCoarseError, match=r"4\.5 µm.*2 µm"):
-        plan_segmentation(slide(PIXELS), model="bundled", microns_per_pixel=4.5)
+        plan_segmentation(slide(PIXELS), SegmentationOptions(model="bundled", microns_per_pixel=4.5))
 
 
 def test_fluorescence_is_not_read_as_he():
@@ -238,4 +240,4 @@ def test_the_users_element_keeps_its_name():
     sdata = slide(PIXELS)
     sdata["nucleus_boundaries"] = ShapesModel.parse(np.array([[1.0, 1]]), geometry=0, radius=1)
     with pytest.raises(ns.NucleospotError, match="key_added"):
-        plan_segmentation(sdata, model="bundled", microns_per_pixel=MICRONS)
+        plan_segmentation(sdata, SegmentationOptions(model="bundled", microns_per_pixel=MICRONS))

@@ -109,8 +109,8 @@ def test_an_interrupted_run_resumes_after_its_last_finished_step(store, run_opti
             ns.run(store, **run_options)
     assert not names_in(read_zarr(store)) & RESULTS
     for step in (
-        "im._segment.SegmentationPlan.execute",
-        "tl._deconvolve.DeconvolutionPlan.execute",
+        "im._segment_plan.SegmentationPlan.execute",
+        "tl._deconvolve_plan.DeconvolutionPlan.execute",
         "im.expand_nuclei",
     ):
         monkeypatch.setattr(f"nucleospot.{step}", lambda *_, **__: pytest.fail("a finished step ran again"))

@@ -16,6 +16,6 @@ fast_kernel = numba.njit(**_OPTIONS, fastmath=True)
 # Becomes part of the kernels that call it, which can then be vectorised.
 inlined = numba.njit(**_OPTIONS, forceinline=True)
 # Counting references to arrays would cost more than a small function's arithmetic. These cannot allocate.
-_UNCOUNTED = _OPTIONS | {"_nrt": False}
+_UNCOUNTED: dict[str, Any] = _OPTIONS | {"_nrt": False}
 uncounted_kernel = numba.njit(**_UNCOUNTED)
 uncounted_inlined = numba.njit(**_UNCOUNTED, forceinline=True)

@@ -9,9 +9,9 @@ from scipy.spatial import KDTree
 from spatialdata import SpatialData
 
 from nucleospot import _keys, datasets, get, metrics
+from nucleospot._core.polygons import centroids
 from nucleospot._pipeline.runner import run_lazily
 from nucleospot._pipeline.summary import as_text
-from nucleospot._slide.spots import centroids
 from nucleospot._store.location import StoreLike, locate, shown
 from nucleospot._store.writing import new_store
 from nucleospot.datasets._slide import REFERENCE, TRUE_CELLS

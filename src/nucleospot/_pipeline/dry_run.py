@@ -2,24 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
-import pooch
 from anndata import AnnData
 from spatialdata import SpatialData
 
 from nucleospot import _keys
 from nucleospot._core.seed import seed_of
-from nucleospot._core.segmentation.download import ADDRESS, SHA256, cache_folder
+from nucleospot._core.segmentation.download import SHA256, is_cached
 from nucleospot._errors import NucleospotError
 from nucleospot._pipeline import estimate, prepare, summary
-from nucleospot._pipeline.plan import SEGMENTATION_OPTIONS, Options, Plan
+from nucleospot._pipeline.plan import Options, Plan
 from nucleospot._slide import measures
 from nucleospot._slide.counts import Counts, find_counts
 from nucleospot._slide.genes import match_genes
 from nucleospot._slide.reference import Reference, ReferenceLike
-from nucleospot._slide.sections import existing_keys, find_sections
+from nucleospot._slide.sections import existing_keys
 from nucleospot._slide.spots import Spots, find_spots
 from nucleospot._store import journal
 from nucleospot._store.location import StoreLike, shown
@@ -27,9 +25,11 @@ from nucleospot._store.reading import store_of
 from nucleospot._store.records import record_of, require_free
 from nucleospot._store.writing import require_writable
 from nucleospot._tiling.execute import on_cluster
-from nucleospot.im import _models, _segment
 from nucleospot.im._expand import check_distance
-from nucleospot.tl._deconvolve import _checked_options
+from nucleospot.im._models import BUNDLED, HE_MODELS, MICRONS_PER_PIXEL
+from nucleospot.im._segment_plan import SegmentationPlan, plan_segmentation
+from nucleospot.im._sources import ImageTooCoarseError
+from nucleospot.tl._deconvolve_plan import checked_options
 
 Result = TypeVar("Result")
 
@@ -44,7 +44,7 @@ class _Checks:
     def attempt(self, check: Callable[..., Result], *arguments: Any, **options: Any) -> Result | None:
         try:
             return check(*arguments, **options)
-        except _segment.ImageTooCoarseError:  # a run goes on without cells
+        except ImageTooCoarseError:  # a run goes on without cells
             return None
         except NucleospotError as error:
             if str(error) not in self.problems:
@@ -93,18 +93,15 @@ def dry_run(
 
 
 def _needs_download(options: Options) -> bool:
-    if not isinstance(options.model, str) or options.model not in SHA256:
-        return False
-    archive = cache_folder() / Path(ADDRESS.format(name=options.model)).name
-    return not archive.is_file() or pooch.file_hash(str(archive)) != SHA256[options.model]
+    return isinstance(options.model, str) and options.model in SHA256 and not is_cached(options.model)
 
 
 def _without_download(options: Options) -> Options:
     """The bundled model stands in, on the grid of the model that is not here yet."""
     if not _needs_download(options):
         return options
-    microns = options.model_microns_per_pixel or _models._MICRONS_PER_PIXEL[str(options.model)]
-    return replace(options, model=_models.BUNDLED, model_microns_per_pixel=microns)
+    microns = options.model_microns_per_pixel or MICRONS_PER_PIXEL[str(options.model)]
+    return replace(options, model=BUNDLED, model_microns_per_pixel=microns)
 
 
 def _may_be_reused(plan: Plan, asked: Options) -> bool:
@@ -122,13 +119,13 @@ def _count_threads(scheduler: str | None) -> int:
 def _check_options(checks: _Checks, options: Options) -> None:
     checks.attempt(seed_of, options.rng)
     checks.attempt(check_distance, options.cell_expansion)
-    checks.attempt(_checked_options, options.method, options.device, {})
-    checks.attempt(_segment._require_within, options.tile_size, _segment._TILE_SIZES, "tile_size")
-    for name in ("spot_diameter", "microns_per_pixel", "model_microns_per_pixel"):
+    checks.attempt(checked_options, options.method, options.device, {})
+    checks.attempt(options.check_tile_size)
+    checks.attempt(options.model_microns)
+    for name in ("spot_diameter", "microns_per_pixel"):
         checks.attempt(measures.positive, getattr(options, name), name)
     if not options.nuclei_key:
-        model = options.pick("model", "prob_thresh", "nms_thresh", "device")
-        checks.attempt(_models.load_segmenter, **model, microns=None)
+        checks.attempt(options.segmenter, None)
 
 
 def _check_slide(checks: _Checks, sdata: SpatialData, options: Options, asked: Options) -> Counts | None:
@@ -150,20 +147,18 @@ def _check_slide(checks: _Checks, sdata: SpatialData, options: Options, asked: O
 def _check_sections(
     checks: _Checks, sdata: SpatialData, spots: Spots, options: Options, asked: Options
 ) -> None:
-    keys = options.pick("table_key", "image_key", "nuclei_key", "microns_per_pixel")
-    for section in checks.attempt(find_sections, sdata, **keys) or []:
+    for section in checks.attempt(options.sections, sdata) or []:
         checks.found.append(("Section", f"{section.name!r}: {summary.describe_image(sdata, section)}"))
         scale = section.microns_per_unit
         checks.attempt(measures.spot_diameter, sdata, spots, section.name, scale, options.spot_diameter)
-    common = options.pick("table_key", "device", "key_added", *SEGMENTATION_OPTIONS)
-    planned = checks.attempt(_segment.plan_segmentation, sdata, **common)
+    planned = checks.attempt(plan_segmentation, sdata, options)
     if planned and _needs_download(asked):
         checks.attempt(_require_channels, planned, str(asked.model))
 
 
-def _require_channels(planned: _segment.SegmentationPlan, model: str) -> None:
+def _require_channels(planned: SegmentationPlan, model: str) -> None:
     """The stand-in takes grey as well as colour, and a published model only one of them."""
-    needed = 3 if model in _models.HE_MODELS else 1
+    needed = 3 if model in HE_MODELS else 1
     for record in planned.records.values():
         if "model" in record.parameters and len(record.parameters["channels"]) != needed:
             raise NucleospotError(

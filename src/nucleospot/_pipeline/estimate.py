@@ -10,7 +10,8 @@ from nucleospot._pipeline.plan import Plan
 from nucleospot._pipeline.summary import Lines
 from nucleospot._slide.measures import neighbour_distances
 from nucleospot._slide.transforms import raster_size, scale_of
-from nucleospot._tiling.execute import active_client, local_threads
+from nucleospot._tiling.execute import active_client
+from nucleospot._tiling.threads import local_threads
 
 _START_SECONDS = np.array([5.0, 15.0])
 _SECONDS_PER_SPOT_AND_TYPE = {"adaptive": (5e-7, 8e-6), "sonar": (1e-4, 2e-3), "spotiphy": (1e-3, 2e-2)}

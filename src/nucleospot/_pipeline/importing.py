@@ -8,7 +8,7 @@ from nucleospot._pipeline.summary import as_text
 from nucleospot._slide.transforms import raster_size
 from nucleospot._store.location import StoreLike, locate, shown
 from nucleospot._store.writing import new_store
-from nucleospot._tiling.execute import graph_progress
+from nucleospot._tiling.progress import graph_progress
 from nucleospot.io._from_arrays import IMAGE, TABLE
 from nucleospot.io._space_ranger import from_space_ranger
 

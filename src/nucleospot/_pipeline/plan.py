@@ -6,44 +6,27 @@ from typing import Any
 from spatialdata import SpatialData
 
 from nucleospot import _keys
-from nucleospot._core.seed import Seed, seed_of
+from nucleospot._core.seed import seed_of
 from nucleospot._slide import measures
 from nucleospot._slide.reference import ReferenceLike
-from nucleospot._slide.sections import Keys, Section, find_sections
+from nucleospot._slide.sections import Section
 from nucleospot._slide.spots import find_spots
 from nucleospot._store.records import Record, fingerprint, record_of, require_free
 from nucleospot.im._expand import DISTANCE, check_distance, expansion_records
-from nucleospot.im._models import ModelLike
-from nucleospot.im._segment import TILE_SIZE, ImageTooCoarseError, SegmentationPlan, plan_segmentation
-from nucleospot.tl._deconvolve import DeconvolutionPlan, plan_deconvolution
+from nucleospot.im._segment_plan import SegmentationOptions, SegmentationPlan, plan_segmentation
+from nucleospot.im._sources import ImageTooCoarseError
+from nucleospot.tl._deconvolve_plan import DeconvolutionOptions, DeconvolutionPlan, plan_deconvolution
 from nucleospot.tl._gather_bins import LARGEST_BIN
 
 RUN = "run"  # in the cell table's record: which run's options made it
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(SegmentationOptions, DeconvolutionOptions):
     """The keywords of `run` that decide its result."""
 
-    cell_type_key: str | None = None
-    method: str = "adaptive"
-    model: ModelLike = "2D_versatile_he"
-    table_key: str | None = None
-    image_key: Keys = None
-    nuclei_key: Keys = None
-    layer: str | None = None
-    reference_layer: str | None = None
     spot_diameter: float | None = None
-    microns_per_pixel: float | None = None
-    channel: str | int | None = None
-    prob_thresh: float | None = None
-    nms_thresh: float | None = None
-    model_microns_per_pixel: float | None = None
-    tile_size: int = TILE_SIZE
     cell_expansion: float = DISTANCE
-    key_added: str | None = None
-    device: str = "cpu"
-    rng: Seed = 0
 
     def pick(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
@@ -136,26 +119,18 @@ def plan_run(sdata: SpatialData, reference: ReferenceLike, options: Options) -> 
     spots = find_spots(sdata, options.table_key)
     sections, diameters = [], []
     if wants_cells := bool(sdata.images or options.image_key or options.nuclei_key):
-        sections = find_sections(
-            sdata, **options.pick("table_key", "image_key", "nuclei_key", "microns_per_pixel")
-        )
+        sections = options.sections(sdata)
         diameters = [
             measures.spot_diameter(
                 sdata, spots, section.name, section.microns_per_unit, options.spot_diameter
             )
             for section in sections
         ]
-    common = options.pick("table_key", "device", "key_added")
-    deconvolution = plan_deconvolution(
-        sdata,
-        reference,
-        **common,
-        **options.pick("cell_type_key", "method", "layer", "reference_layer", "rng"),
-    )
+    deconvolution = plan_deconvolution(sdata, reference, options)
     segmentation, skipped = None, None
     if wants_cells:
         try:
-            segmentation = plan_segmentation(sdata, **common, **options.pick(*SEGMENTATION_OPTIONS))
+            segmentation = plan_segmentation(sdata, options)
         except ImageTooCoarseError as error:
             skipped = str(error)
     else:
@@ -163,9 +138,3 @@ def plan_run(sdata: SpatialData, reference: ReferenceLike, options: Options) -> 
     plan = Plan(sdata, options, deconvolution, segmentation, skipped, sections, diameters)
     require_free(sdata, plan.to_write)
     return plan
-
-
-SEGMENTATION_OPTIONS = (
-    *("model", "image_key", "nuclei_key", "microns_per_pixel", "channel", "prob_thresh", "nms_thresh"),
-    *("model_microns_per_pixel", "tile_size"),
-)

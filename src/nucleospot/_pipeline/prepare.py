@@ -13,7 +13,7 @@ from nucleospot._pipeline.plan import Options, Plan, plan_run
 from nucleospot._slide.reference import Reference, ReferenceLike, load_reference
 from nucleospot._slide.spots import ANNOTATION
 from nucleospot._store import journal
-from nucleospot._store.location import StoreLike, is_local, locate, storage_errors
+from nucleospot._store.location import StoreLike, locate, options_for, storage_errors
 from nucleospot._store.reading import Stored, read_store, require_store, store_of, stored_elements
 from nucleospot._store.records import records_of
 from nucleospot._store.tables import replace_counts
@@ -22,7 +22,7 @@ from nucleospot._store.writing import (
     require_writable,
     transaction,
 )
-from nucleospot.io._from_arrays import mend_keys
+from nucleospot.io._tables import mend_keys
 
 
 def prepare(
@@ -51,13 +51,12 @@ def known_options(options: dict[str, Any]) -> Options:
 def open_reference(
     reference: ReferenceLike, settings: Options, location: Any, storage_options: Mapping[str, Any] | None
 ) -> Reference:
-    shares_options = location and str(reference).startswith(f"{location.protocol}://")
     with _reading(location):
         return load_reference(
             reference,
             settings.cell_type_key,
             layer=settings.reference_layer,
-            storage_options=storage_options if shares_options or not location or is_local(location) else None,
+            storage_options=options_for(reference, location, storage_options),
         )
 
 

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from difflib import get_close_matches
 from itertools import product
 
 import numpy as np
@@ -161,3 +162,10 @@ def own_genes(var: pd.DataFrame) -> GeneMatch:
     codes, names = pd.factorize(pd.Index(_texts(var.index)), sort=True)
     columns = codes.astype(np.int32)
     return GeneMatch(names, columns, columns, f"All {len(names):,} genes are used.")
+
+
+def similar_genes(name: object, known: pd.Index) -> str:
+    """For a message: the names most like this one, or else the first few."""
+    by_case = {gene.upper(): gene for gene in known}
+    similar = [by_case[match] for match in get_close_matches(str(name).upper(), by_case, 5)]
+    return listing(similar or known[:5])

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.spatial import KDTree
 
 from nucleospot import _keys
-from nucleospot._errors import NucleospotError
+from nucleospot._errors import NucleospotError, with_flag
 
 if TYPE_CHECKING:
     from spatialdata import SpatialData
@@ -28,8 +28,7 @@ _MAX_OVERLAP = 1.5  # circles drawn round square bins overlap by the root of two
 
 def positive(value: float | None, name: str) -> float | None:
     if value is not None and not (isinstance(value, int | float | np.number) and 0 < value < np.inf):
-        flag = name.replace("_", "-")
-        raise NucleospotError(f"{name} (--{flag}) must be a positive number of micrometres, not {value!r}.")
+        raise NucleospotError(f"{with_flag(name)} must be a positive number of micrometres, not {value!r}.")
     return None if value is None else float(value)
 
 

@@ -16,7 +16,7 @@ from nucleospot._slide.labels import encode_labels, require_column
 from nucleospot._slide.reference_files import open_cells, open_reference
 from nucleospot._slide.signature_table import types_by_genes
 from nucleospot._store.records import fingerprint
-from nucleospot._tiling.execute import progress
+from nucleospot._tiling.progress import progress
 
 if TYPE_CHECKING:
     from anndata import AnnData

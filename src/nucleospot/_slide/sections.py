@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nucleospot import _keys
-from nucleospot._errors import NucleospotError, listing
+from nucleospot._errors import NucleospotError, listing, with_flag
 from nucleospot._slide import measures
 from nucleospot._slide.spots import Spots, find_spots, require_spatialdata, users_tables
 from nucleospot._slide.transforms import apply, coordinate_systems, raster_size, scale_of
@@ -149,8 +149,7 @@ def existing_keys(keys: Keys, present: list[str], option: str) -> list[str]:
     for name in names:
         if name not in present:
             raise NucleospotError(
-                f"The store has no element {name!r}. Set {option} (--{option.replace('_', '-')}) to one of: "
-                f"{listing(present)}."
+                f"The store has no element {name!r}. Set {with_flag(option)} to one of: {listing(present)}."
             )
     return names
 
@@ -240,8 +239,7 @@ def _choose_image(pictures: dict[str, np.ndarray], microns_per_unit: float) -> s
 def _only(names: list[str], option: str) -> str:
     if len(names) > 1:
         raise NucleospotError(
-            f"Several elements fit: {listing(names)}. Choose one for each section with {option} "
-            f"(--{option.replace('_', '-')})."
+            f"Several elements fit: {listing(names)}. Choose one for each section with {with_flag(option)}."
         )
     return names[0]
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 from nucleospot import _keys
+from nucleospot._core.polygons import centroids
 from nucleospot._errors import NucleospotError, listing, warn
 from nucleospot._slide.measures import are_piled
 from nucleospot._store.records import Record, fingerprint
@@ -180,16 +181,6 @@ def _centres(sdata: "SpatialData", region: str) -> pd.DataFrame | None:
     if region in sdata.shapes:
         return pd.DataFrame(centroids(sdata.shapes[region]), index=sdata.shapes[region].index)
     return None
-
-
-def centroids(shapes: Any) -> np.ndarray:
-    """The x, y of each shape's centre; NaN for an empty one."""
-    import shapely
-
-    points, rows = shapely.get_coordinates(shapely.centroid(shapes.geometry.array), return_index=True)
-    centres = np.full((len(shapes), 2), np.nan)
-    centres[rows] = points
-    return centres
 
 
 def _look_up(centres: pd.DataFrame, instances: pd.Index, region: str) -> np.ndarray:

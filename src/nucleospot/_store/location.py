@@ -38,6 +38,14 @@ def is_local(path: UPath) -> bool:
     return path.protocol in ("", "file", "local")
 
 
+def options_for(
+    other: object, store: UPath | None, storage_options: Mapping[str, Any] | None
+) -> Mapping[str, Any] | None:
+    """The options of a store's URL serve another URL only if it is of the same kind."""
+    is_shared = store is None or is_local(store) or str(other).startswith(f"{store.protocol}://")
+    return storage_options if is_shared else None
+
+
 def shown(thing: object) -> str:
     """Text for a message, without a URL's password or signature."""
     return re.sub(r"(://\S*?)\?\S+", r"\1", re.sub(r"://[^/\s]*@", "://", str(thing)))

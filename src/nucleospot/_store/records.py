@@ -14,6 +14,7 @@ from nucleospot import __version__, _keys
 from nucleospot._errors import NucleospotError, listing
 
 if TYPE_CHECKING:
+    from anndata import AnnData
     from spatialdata import SpatialData
 
 
@@ -144,3 +145,14 @@ def add_element(sdata: "SpatialData", name: str, element: Any, record: Record) -
     require_free(sdata, [name])
     stamp(element, name, record)
     sdata[name] = element
+
+
+def deliver_table(
+    sdata: "SpatialData", name: str, table: "AnnData", record: Record, inplace: bool
+) -> "AnnData | None":
+    """Add a table to the object, or return it."""
+    if inplace:
+        add_element(sdata, name, table, record)
+        return None
+    stamp(table, name, record)
+    return table

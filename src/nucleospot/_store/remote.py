@@ -10,9 +10,11 @@ import zarr
 from spatialdata import SpatialData
 from spatialdata._io._utils import _get_transformations_from_ngff_dict
 from spatialdata.models import PointsModel
-from spatialdata.transformations._utils import _set_transformations, compute_coordinates
+from spatialdata.transformations._utils import _set_transformations
 from upath import UPath
-from xarray import DataArray, Dataset, DataTree
+from xarray import DataArray, DataTree
+
+from nucleospot._tiling.multiscale import from_levels
 
 
 def read_spatial_elements(store: UPath, root: zarr.Group) -> SpatialData:
@@ -42,10 +44,7 @@ def read_raster(group: Any) -> DataArray | DataTree:
         DataArray(da.from_zarr(group[level["path"]]), name="image", dims=axes, coords=coords)
         for level in multiscale["datasets"]
     ]
-    scales = {f"scale{number}": Dataset({"image": level}) for number, level in enumerate(levels)}
-    raster = DataTree.from_dict(scales) if len(levels) > 1 else levels[0]
-    _set_transformations(raster, _get_transformations_from_ngff_dict(multiscale["coordinateTransformations"]))
-    return compute_coordinates(raster)
+    return from_levels(levels, _get_transformations_from_ngff_dict(multiscale["coordinateTransformations"]))
 
 
 def _points(folder: UPath, group: zarr.Group) -> Any:

@@ -17,11 +17,14 @@ from spatialdata._io.format import SpatialDataContainerFormatV01
 from upath import UPath
 
 from nucleospot import _keys
+from nucleospot._store.counts import write_counts
 from nucleospot._store.journal import marker_last
 from nucleospot._store.location import is_local, remove
 from nucleospot._store.records import Record
-from nucleospot._store.tables import replace_counts, write_counts
-from nucleospot._tiling.execute import graph_progress, on_threads, stream_blocks
+from nucleospot._store.tables import replace_counts
+from nucleospot._tiling.execute import on_threads
+from nucleospot._tiling.progress import graph_progress
+from nucleospot._tiling.threads import stream_blocks
 
 
 def stage(element: Any, name: str, record: Record, target: UPath, zarr_format: int) -> None:

@@ -3,65 +3,21 @@
 import sys
 import time
 import uuid
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
-from typing import Any, TypeVar
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import dask
 from dask.callbacks import Callback
 from dask.delayed import Delayed
-from dask.system import CPU_COUNT
-from threadpoolctl import ThreadpoolController
-from tqdm.dask import TqdmCallback
-from tqdm.std import tqdm
 
 from nucleospot._errors import NucleospotError
+from nucleospot._tiling.progress import progress
+from nucleospot._tiling.threads import Item, Result, single_threaded
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-_BAR_DELAY_SECONDS = 1.0
 _CONNECT_SECONDS = 10
 NO_WORKER_SECONDS = 600.0  # workers may be waiting in a queue
-_MOST_BLOCKS_AT_ONCE = 8
-
-
-def progress(description: str, **options: Any) -> tqdm:
-    """A bar that shows only once its step has proved long, and rarely redraws in a log file."""
-    interval = 0.2 if sys.stderr.isatty() else 10.0
-    return tqdm(desc=description, delay=_BAR_DELAY_SECONDS, mininterval=interval, **options)
-
-
-def graph_progress(description: str) -> TqdmCallback:
-    """A bar over every Dask graph that is computed locally inside the block."""
-    return TqdmCallback(tqdm_class=lambda **options: progress(description, **options))
-
-
-@cache
-def _thread_pools(n_loaded_modules: int) -> ThreadpoolController:
-    # Searching for the pools takes milliseconds, and only an import can add one.
-    return ThreadpoolController()
-
-
-@contextmanager
-def single_threaded() -> Iterator[None]:
-    """Hold BLAS, OpenMP and torch to one thread.
-
-    Dask supplies the parallelism, and sums are then taken in one order on every machine size.
-    """
-    with ExitStack() as stack:
-        if torch := sys.modules.get("torch"):
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)
-        stack.enter_context(_thread_pools(len(sys.modules)).limit(limits=1))
-        yield
-
-
-def local_threads() -> int:
-    return dask.config.get("num_workers", None) or CPU_COUNT
 
 
 def active_client() -> Any:
@@ -135,10 +91,7 @@ def _call(function: _Opaque, item: _Opaque) -> Any:
 
 
 def _call_on_worker(function: _Opaque, item: _Opaque) -> Any:
-    # Never undone: a worker's threads would restore each other's limits in the middle of a task.
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)
-    _thread_pools(len(sys.modules)).limit(limits=1)
+    single_threaded()  # never undone: a worker's threads would restore each other's limits in mid-task
     return _call(function, item)
 
 
@@ -165,28 +118,3 @@ def _gather(client: Any, futures: list[Any], description: str) -> list[Any]:
             f"{description} failed on the cluster: {error}. Check that the workers are alive, have "
             "about 2 GB for each thread, and see the store at the same path or URL. Then repeat the command."
         ) from error
-
-
-def map_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Results in order, from this process's threads. Only a few are computed before they are taken."""
-    n_threads = min(local_threads(), _MOST_BLOCKS_AT_ONCE)
-    running: deque[Future] = deque()
-    with single_threaded(), ThreadPoolExecutor(n_threads) as pool:
-        try:
-            for item in items:
-                running.append(pool.submit(function, item))
-                if len(running) > n_threads:
-                    yield running.popleft().result()
-            while running:
-                yield running.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-
-def stream_blocks(array: Any, description: str) -> Iterable[Any]:
-    """The blocks of a Dask array in order, a few at a time. Any other array is one block."""
-    if not hasattr(array, "dask"):
-        return [array]
-    blocks = array.to_delayed().ravel().tolist()
-    computed = map_threads(lambda block: block.compute(scheduler="synchronous", callbacks=()), blocks)
-    return progress(description, iterable=computed, total=len(blocks))

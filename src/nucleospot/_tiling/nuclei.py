@@ -5,15 +5,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nucleospot._core.segmentation import features
+from nucleospot._core.polygons import centroids
 from nucleospot._core.segmentation.detectors import Detector, Found
-from nucleospot._core.segmentation.outlines import Outlines, centroids
+from nucleospot._core.segmentation.outlines import Outlines
 from nucleospot._core.segmentation.resample import Pixels, Shape, resample
-from nucleospot._core.segmentation.tissue import Staining, share_out
+from nucleospot._core.segmentation.stain import (
+    MICRONS_PER_PIXEL,
+    REACH,
+    Staining,
+    measure_stain,
+)
+from nucleospot._core.segmentation.tissue import share_out
 from nucleospot._core.segmentation.window import Window
-from nucleospot._tiling.execute import local_threads, map_tasks
+from nucleospot._tiling.execute import map_tasks
 from nucleospot._tiling.pyramid import LazyWindow, Pyramid, scale_between
 from nucleospot._tiling.survey import Survey
+from nucleospot._tiling.threads import local_threads
 
 
 class Measured(NamedTuple):
@@ -31,12 +38,12 @@ class _Meter:
     def window_round(self, tile: Window, shape: Shape) -> Window:
         x, y = scale_between(shape, self.shape)
         window = Window(int(tile.top * y), int(tile.left * x), int(tile.bottom * y), int(tile.right * x))
-        return window.grown(features.REACH + 1).within(Window.of(self.shape))
+        return window.grown(REACH + 1).within(Window.of(self.shape))
 
     def measure(self, pixels: Pixels, window: Window, outlines: Outlines, centres: np.ndarray) -> np.ndarray:
         low = self.staining.low if self.staining.dark_field else 0.0
         light = resample(pixels, self.shape, window, low, self.staining.high)
-        return features.measure_stain(outlines, centres, light, self.staining.dark_field, window)
+        return measure_stain(outlines, centres, light, self.staining.dark_field, window)
 
 
 class _Tile(NamedTuple):
@@ -80,7 +87,7 @@ def find_nuclei(
 ) -> Measured | None:
     """The nuclei in reading order, or None if there are none. `microns` is the model's pixel size."""
     shape, level = grid = pyramid.grid(microns)
-    meter = _Meter(pyramid.grid(features.MICRONS_PER_PIXEL).shape, survey.staining)
+    meter = _Meter(pyramid.grid(MICRONS_PER_PIXEL).shape, survey.staining)
     windows, tiles = survey.tissue.tiles(shape, pyramid.tile_size(grid, tile_size)), []
     for window in share_out(windows, local_threads()):
         wanted = (
@@ -114,7 +121,7 @@ class _Group:
 
 def measure_nuclei(pyramid: Pyramid, staining: Staining, polygons: np.ndarray, tile_size: int) -> np.ndarray:
     """The stain features of given polygons, which are in the image's full-resolution pixels."""
-    shape, level = grid = pyramid.grid(features.MICRONS_PER_PIXEL)
+    shape, level = grid = pyramid.grid(MICRONS_PER_PIXEL)
     meter, scale, side = (
         _Meter(shape, staining),
         scale_between(pyramid.shape, shape),

@@ -11,16 +11,10 @@ import xxhash
 from nucleospot._core.segmentation.resample import Pixels, Shape, source_window
 from nucleospot._core.segmentation.window import Window
 from nucleospot._tiling.execute import map_tasks
+from nucleospot._tiling.multiscale import levels_of
 
 BLOCK = 2048  # side of the blocks in which a whole array is read
 _SAME_SIZE = 0.03  # pixel sizes this close are not worth resampling
-
-
-def levels_of(raster: Any) -> list[Any]:
-    """The DataArrays of an image or labels element, finest first."""
-    if not hasattr(raster, "children"):
-        return [raster]
-    return [next(iter(level.data_vars.values())) for level in raster.children.values()]
 
 
 class LazyWindow:

@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 from scipy import sparse
 
-from nucleospot._tiling.execute import stream_blocks
+from nucleospot._tiling.threads import stream_blocks
 
 _COUNTS_PER_BLOCK = 3_000_000
 _ROWS_PER_BLOCK = (256, 32_768)

@@ -5,9 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nucleospot._core.segmentation import features, tissue
+from nucleospot._core.segmentation import tissue
 from nucleospot._core.segmentation.resample import Shape, resample
-from nucleospot._core.segmentation.tissue import SQUARE, Staining, Tissue
+from nucleospot._core.segmentation.stain import (
+    MICRONS_PER_PIXEL,
+    Staining,
+    fit_staining,
+)
+from nucleospot._core.segmentation.tissue import SQUARE, Tissue
 from nucleospot._core.segmentation.window import Window
 from nucleospot._tiling.execute import map_tasks
 from nucleospot._tiling.pyramid import LazyWindow, Pyramid
@@ -38,7 +43,7 @@ def survey(pyramid: Pyramid) -> Survey:
         squares[(..., *block.coarser(SQUARE).slices)] = summary
     dark_field = tissue.is_dark_field(squares, pyramid.n_channels)
     found = Tissue(tissue.find_tissue(squares, dark_field), (grid.shape[0] / SQUARE, grid.shape[1] / SQUARE))
-    return Survey(found.widened(), tissue.fit_staining(_samples(pyramid, found), dark_field))
+    return Survey(found.widened(), fit_staining(_samples(pyramid, found), dark_field))
 
 
 class _Block(NamedTuple):
@@ -52,7 +57,7 @@ def _summarise(shape: Shape, block: _Block) -> np.ndarray:
 
 def _samples(pyramid: Pyramid, found: Tissue) -> list[np.ndarray]:
     """Tissue pixels from windows spread evenly over the tissue; of a blank slide, from its glass."""
-    level = pyramid.levels[pyramid.level_for(features.MICRONS_PER_PIXEL)]
+    level = pyramid.levels[pyramid.level_for(MICRONS_PER_PIXEL)]
     if not found.mask.any():
         found = Tissue(~found.mask, found.extent)
     windows = list(Window.of(level.shape[1:]).split(_SAMPLE_SIDE, _SAMPLE_SIDE))

@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,9 +7,11 @@ import pandas as pd
 from nucleospot import _keys
 from nucleospot._core.cells.lattice import group_sums
 from nucleospot._errors import NucleospotError, listing
+from nucleospot._slide.genes import similar_genes
 from nucleospot._slide.matrix import open_rows
 from nucleospot._store.records import record_of
-from nucleospot.tl._steps import find_cell_table, find_counted, type_codes
+from nucleospot.tl._cell_table import type_codes
+from nucleospot.tl._steps import find_cell_table, find_counted
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -57,10 +58,9 @@ def expression(
 def _columns(known: pd.Index, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """The columns of these genes, and for each column the place of its name."""
     if missing := [name for name in names if name not in known]:
-        by_case = {gene.upper(): gene for gene in known}
-        similar = [by_case[match] for match in get_close_matches(str(missing[0]).upper(), by_case, 5)]
         raise NucleospotError(
-            f"The slide has no gene {listing(missing)}. Its names look like {listing(similar or known[:5])}."
+            f"The slide has no gene {listing(missing)}. Its names look like "
+            f"{similar_genes(missing[0], known)}."
         )
     found = [known.get_indexer_for([name]) for name in names]
     owners = np.repeat(np.arange(len(names)), [len(columns) for columns in found])

@@ -8,7 +8,7 @@ import pandas as pd
 
 from nucleospot._store.records import Record, add_element, record_of, stamp
 from nucleospot._tiling.labels import lazy_labels, level_shapes
-from nucleospot._tiling.pyramid import levels_of
+from nucleospot._tiling.multiscale import from_levels, levels_of
 
 if TYPE_CHECKING:
     from spatialdata import SpatialData
@@ -31,19 +31,11 @@ def boundaries_element(polygons: np.ndarray, columns: pd.DataFrame, *, like: Any
 def labels_element(polygons: np.ndarray, ids: np.ndarray, image: Any) -> Any:
     """Lazy multiscale labels on the image's own grid."""
     from spatialdata.models import Labels2DModel
-    from spatialdata.transformations import set_transformation
-    from spatialdata.transformations._utils import compute_coordinates
-    from xarray import Dataset, DataTree
 
     levels = lazy_labels(polygons, ids, level_shapes([level.shape[-2:] for level in levels_of(image)]))
-    tree = DataTree.from_dict(
-        {
-            f"scale{i}": Dataset({"image": Labels2DModel.parse(level, dims=("y", "x"))})
-            for i, level in enumerate(levels)
-        }
+    return from_levels(
+        [Labels2DModel.parse(level, dims=("y", "x")) for level in levels], _transformations(image)
     )
-    set_transformation(tree, _transformations(image), set_all=True)
-    return compute_coordinates(tree)
 
 
 def deliver(

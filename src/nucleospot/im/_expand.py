@@ -13,7 +13,7 @@ from nucleospot._slide.cells import link_cell_table, nucleus_records
 from nucleospot._slide.spots import require_spatialdata
 from nucleospot._slide.transforms import raster_size
 from nucleospot._store.records import Record, require_free
-from nucleospot._tiling.execute import progress
+from nucleospot._tiling.progress import progress
 from nucleospot.im._elements import boundaries_element, deliver, labels_element
 
 if TYPE_CHECKING:

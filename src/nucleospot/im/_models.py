@@ -13,15 +13,15 @@ from nucleospot._core.device import resolve_device
 from nucleospot._core.segmentation.detectors import Detector, FunctionDetector, StarDetector
 from nucleospot._core.segmentation.download import SHA256, published_model
 from nucleospot._core.segmentation.models import BUNDLED_FOLDER, Model, read_model
-from nucleospot._errors import NucleospotError, listing
+from nucleospot._errors import NucleospotError, listing, with_flag
 from nucleospot._store.records import fingerprint
-from nucleospot._tiling.pyramid import levels_of
+from nucleospot._tiling.multiscale import levels_of
 
 ModelLike = str | PathLike[str] | Callable[[np.ndarray], np.ndarray]
 
 BUNDLED = "bundled"
 HE_MODELS = ("2D_versatile_he", BUNDLED)
-_MICRONS_PER_PIXEL = {"2D_versatile_he": 0.25, "2D_versatile_fluo": 0.5, BUNDLED: 0.4}
+MICRONS_PER_PIXEL = {"2D_versatile_he": 0.25, "2D_versatile_fluo": 0.5, BUNDLED: 0.4}
 _BUNDLED_LEAST_SQUARE_MICRONS = 6.0  # what it finds below that is ink and dirt
 _FUNCTION_HALO_MICRONS = 32
 _NUCLEAR_DYES = ("dapi", "hoechst")
@@ -81,9 +81,7 @@ def load_segmenter(
     given = {option: value for option, value in thresholds.items() if value is not None}
     for option, value in given.items():
         if not 0 < value < 1:
-            raise NucleospotError(
-                f"{option} (--{option.replace('_', '-')}) must lie between 0 and 1, not {value}."
-            )
+            raise NucleospotError(f"{with_flag(option)} must lie between 0 and 1, not {value}.")
     device = "cpu" if device in ("cpu", None) else str(resolve_device(device))
     if callable(model):
         if given:
@@ -94,7 +92,7 @@ def load_segmenter(
         return Segmenter(
             getattr(model, "__name__", type(model).__name__), model, microns, device, uuid.uuid4().hex
         )
-    name = model if isinstance(model, str) and model in _MICRONS_PER_PIXEL else None
+    name = model if isinstance(model, str) and model in MICRONS_PER_PIXEL else None
     network = (
         published_model(name) if name in SHA256 else read_model(BUNDLED_FOLDER if name else _folder(model))
     )
@@ -103,14 +101,14 @@ def load_segmenter(
     )
     weights = fingerprint(*(array for pair in network.filters for array in pair))
     if name:
-        return Segmenter(name, network, microns or _MICRONS_PER_PIXEL[name], device, weights)
+        return Segmenter(name, network, microns or MICRONS_PER_PIXEL[name], device, weights)
     return Segmenter(f"{_folder(model).resolve().name}/", network, microns, device, weights)
 
 
 def _folder(model: Any) -> Path:
     if not isinstance(model, str | PathLike) or not Path(model).expanduser().is_dir():
         raise NucleospotError(
-            f"There is no model {str(model)!r}. Set model (--model) to one of {listing(_MICRONS_PER_PIXEL)}, "
+            f"There is no model {str(model)!r}. Set model (--model) to one of {listing(MICRONS_PER_PIXEL)}, "
             "to a StarDist model folder, or to a function from a tile to its labels."
         )
     return Path(model).expanduser()

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 import shapely
 
-from nucleospot._core.segmentation.outlines import Outlines, repaired
+from nucleospot._core.polygons import repaired
+from nucleospot._core.segmentation.outlines import Outlines
 from nucleospot._errors import NucleospotError, listing, warn
 from nucleospot._store.records import fingerprint
 from nucleospot._tiling.labels import trace_labels
-from nucleospot._tiling.pyramid import digest, levels_of
+from nucleospot._tiling.multiscale import levels_of
+from nucleospot._tiling.pyramid import digest
 
 _OUTLINE_TYPES = (shapely.GeometryType.POLYGON, shapely.GeometryType.MULTIPOLYGON)
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from nucleospot._core.polygons import transformed
 from nucleospot._core.segmentation import features
-from nucleospot._core.segmentation.outlines import transformed
 from nucleospot._errors import NucleospotError, listing, warn
 from nucleospot._slide.sections import Section
 from nucleospot._store.records import fingerprint

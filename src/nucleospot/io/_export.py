@@ -14,8 +14,8 @@ from nucleospot._store.reading import read_store
 from nucleospot._store.records import record_of, records_of
 from nucleospot.io._files import new_file
 from nucleospot.io._formats import write_csv, write_h5ad, write_parquet
-from nucleospot.io._from_arrays import unused
 from nucleospot.io._geojson import write_geojson
+from nucleospot.io._tables import unused
 
 _CELLS = "cells"
 _SPOT_LAYERS = {

@@ -12,10 +12,11 @@ import pandas as pd
 from anndata import AnnData
 
 from nucleospot._slide.spots import ANNOTATION
+from nucleospot._store.counts import write_counts
 from nucleospot._store.staging import quiet_spatialdata
-from nucleospot._store.tables import replace_counts, write_counts
-from nucleospot._tiling.execute import stream_blocks
-from nucleospot.io._from_arrays import plain_text
+from nucleospot._store.tables import replace_counts
+from nucleospot._tiling.threads import stream_blocks
+from nucleospot.io._tables import plain_text
 
 _MONTH = (
     "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t(ember)?)?|oct(ober)?"

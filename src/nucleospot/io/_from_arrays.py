@@ -1,22 +1,22 @@
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from spatialdata import SpatialData, sanitize_table
-from spatialdata._core.validation import validate_table_attr_keys
+from spatialdata import SpatialData
 from spatialdata.models import ShapesModel, TableModel
 from spatialdata.transformations import Identity, set_transformation
 
 from nucleospot import _keys
-from nucleospot._errors import NucleospotError, listing, warn
+from nucleospot._errors import NucleospotError, listing
 from nucleospot._slide import measures
 from nucleospot._slide.sections import find_sections
 from nucleospot._slide.spots import ANNOTATION, Spots, find_spots
 from nucleospot.io._images import parse_image
+from nucleospot.io._tables import mend_keys, plain_text, unused
 
 SPOTS, IMAGE, TABLE = "spots", "image", "table"
 
@@ -151,46 +151,3 @@ def _annotated(table: AnnData, regions: pd.Categorical) -> AnnData:
     return TableModel.parse(
         table, region=names if names[1:] else names[0], region_key=region_key, instance_key=instance_key
     )
-
-
-def mend_keys(table: AnnData) -> None:
-    """Rename, in a copy of ours, the columns and other keys that a SpatialData refuses."""
-
-    def keys() -> set[str]:
-        slots = ("obs", "var", "obsm", "varm", "obsp", "varp", "layers", "uns")
-        return {f"{slot}[{key!r}]" for slot in slots for key in getattr(table, slot)}
-
-    table.obs.columns, table.var.columns = table.obs.columns.map(str), table.var.columns.map(str)
-    try:
-        validate_table_attr_keys(table)
-    except ValueError:
-        before = keys()
-        sanitize_table(table)
-        warn(
-            f"A SpatialData cannot hold the names {', '.join(sorted(before - keys()))}. Its copy of the "
-            f"table has {', '.join(sorted(keys() - before))} instead."
-        )
-
-
-def plain_text(frame: pd.DataFrame) -> pd.DataFrame:
-    """anndata 0.12 reads the string type of files from later releases, but refuses to write it."""
-
-    def plain(values: Any) -> Any:
-        if isinstance(values.dtype, pd.CategoricalDtype):
-            return values.cat.rename_categories(plain(values.cat.categories))
-        return (
-            values.astype(object)
-            if isinstance(values.dtype, pd.StringDtype) and not values.hasnans
-            else values
-        )
-
-    columns = {name: plain(column).array for name, column in frame.items()}
-    return pd.DataFrame(columns, index=plain(frame.index))
-
-
-def unused(name: str, names: Iterable[object]) -> str:
-    """The user's own columns, such as an anatomical "region", keep their values."""
-    taken = {str(column).lower() for column in names}
-    while name in taken:
-        name = f"spot_{name}"
-    return name

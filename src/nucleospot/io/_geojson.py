@@ -15,7 +15,7 @@ from nucleospot._errors import NucleospotError, listing
 from nucleospot._slide.cells import nucleus_records, outline_regions
 from nucleospot._slide.palette import type_colours
 from nucleospot._store.records import record_of
-from nucleospot._tiling.execute import progress
+from nucleospot._tiling.progress import progress
 
 _CELLS_AT_ONCE = 10_000
 _DECIMALS = 2

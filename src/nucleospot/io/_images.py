@@ -7,13 +7,12 @@ from typing import Any
 import dask.array as da
 import numpy as np
 from spatialdata.models import Image2DModel
-from spatialdata.transformations import Identity, set_transformation
-from spatialdata.transformations._utils import compute_coordinates
+from spatialdata.transformations import Identity
 from upath import UPath
-from xarray import Dataset, DataTree
 
 from nucleospot._errors import NucleospotError
 from nucleospot._store.location import locate
+from nucleospot._tiling.multiscale import from_levels
 from nucleospot.io._scans import CHUNK, Scan, open_scan, require_size
 
 _CHUNKS = (-1, CHUNK, CHUNK)
@@ -33,11 +32,7 @@ def parse_image(image: Any, storage_options: Mapping[str, Any] | None = None) ->
     levels = [
         Image2DModel.parse(level, dims=("c", "y", "x"), c_coords=channels) for level in _pyramid(pixels)
     ]
-    if len(levels) == 1:
-        return levels[0]
-    tree = DataTree.from_dict({f"scale{i}": Dataset({"image": level}) for i, level in enumerate(levels)})
-    set_transformation(tree, {"global": Identity()}, set_all=True)
-    return compute_coordinates(tree)
+    return levels[0] if len(levels) == 1 else from_levels(levels, {"global": Identity()})
 
 
 def _of_array(image: Any) -> Scan:

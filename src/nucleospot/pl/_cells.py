@@ -1,7 +1,6 @@
 """Maps of the cells."""
 
 from collections.abc import Sequence
-from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -15,6 +14,7 @@ from matplotlib.colors import to_rgba_array
 from nucleospot import _keys
 from nucleospot._errors import NucleospotError, listing
 from nucleospot._slide.cells import nucleus_records
+from nucleospot._slide.genes import similar_genes
 from nucleospot._slide.palette import type_colours
 from nucleospot._slide.spots import require_spatialdata
 from nucleospot._slide.transforms import apply
@@ -198,12 +198,10 @@ def categories(table: AnnData, name: str, palette: Palette = None, groups: Any =
 
 def _expression(sdata: "SpatialData", table: AnnData, genes: list[str], key_added: str | None) -> Any:
     if missing := [name for name in genes if name not in table.var_names]:
-        by_case = {gene.upper(): gene for gene in table.var_names}
-        similar = [by_case[match] for match in get_close_matches(str(missing[0]).upper(), by_case, 5)]
         raise NucleospotError(
             f"{listing(missing)} is neither a column nor a gene of the cell table. Its columns are "
             f"{listing(table.obs.columns, most=30)}, and its genes look like "
-            f"{listing(similar or table.var_names[:5])}."
+            f"{similar_genes(missing[0], table.var_names)}."
         )
     if not genes:
         return {}

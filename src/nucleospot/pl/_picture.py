@@ -6,7 +6,7 @@ import numpy as np
 
 from nucleospot._slide.transforms import apply, raster_size
 from nucleospot._tiling.execute import on_threads
-from nucleospot._tiling.pyramid import levels_of
+from nucleospot._tiling.multiscale import levels_of
 from nucleospot.pl._scene import Scene
 
 Box = tuple[float, float, float, float]  # the least x and y, then the greatest

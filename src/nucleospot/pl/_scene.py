@@ -10,11 +10,12 @@ import pandas as pd
 from anndata import AnnData
 
 from nucleospot import _keys
+from nucleospot._core.polygons import centroids
 from nucleospot._errors import NucleospotError, listing
 from nucleospot._slide import measures
 from nucleospot._slide.cells import nucleus_records
 from nucleospot._slide.sections import Section, find_sections
-from nucleospot._slide.spots import centroids, find_spots, require_spatialdata
+from nucleospot._slide.spots import find_spots, require_spatialdata
 from nucleospot._slide.transforms import apply
 from nucleospot._store.records import Record, record_of
 

@@ -9,16 +9,11 @@ from nucleospot import _keys
 from nucleospot._core.cells.appearance import fit_classifier, normal_scores
 from nucleospot._core.cells.assignment import local_mixtures, match_proportions, optimal_types, random_types
 from nucleospot._core.seed import Seed, seed_of
+from nucleospot._errors import require_one_of
 from nucleospot._store.records import Record, require_free
-from nucleospot._tiling.execute import map_threads, single_threaded
-from nucleospot.tl._steps import (
-    Counted,
-    deliver_cell_table,
-    find_counted,
-    new_cell_table,
-    require_one_of,
-    set_types,
-)
+from nucleospot._tiling.threads import map_threads, single_threaded
+from nucleospot.tl._cell_table import deliver_cell_table, new_cell_table, set_types
+from nucleospot.tl._steps import Counted, find_counted
 
 if TYPE_CHECKING:
     from spatialdata import SpatialData

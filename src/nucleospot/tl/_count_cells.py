@@ -7,17 +7,11 @@ from anndata import AnnData
 
 from nucleospot import _keys
 from nucleospot._core.cells.rounding import balanced_counts, largest_remainders
-from nucleospot._errors import NucleospotError
+from nucleospot._errors import NucleospotError, require_one_of
 from nucleospot._slide import measures
-from nucleospot._slide.layout import (
-    Deconvolved,
-    Layout,
-    find_deconvolved,
-    find_nuclei,
-    lay_out,
-    require_same_sections,
-)
-from nucleospot.tl._steps import deliver, require_one_of
+from nucleospot._slide.layout import Layout, lay_out
+from nucleospot._slide.results import Deconvolved, find_deconvolved, find_nuclei, require_same_sections
+from nucleospot._store.records import deliver_table
 
 if TYPE_CHECKING:
     from spatialdata import SpatialData
@@ -71,7 +65,7 @@ def count_cells(
     record = deconvolved.record.extended(
         "count_cells", method=method, reach=reach, nuclei=nuclei.fingerprint()
     )
-    return deliver(sdata, deconvolved.name, table, replace(record, parents=nuclei.parents), inplace)
+    return deliver_table(sdata, deconvolved.name, table, replace(record, parents=nuclei.parents), inplace)
 
 
 def _require_plausible(layout: Layout, n_nuclei: np.ndarray) -> None:

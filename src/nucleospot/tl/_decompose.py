@@ -12,25 +12,19 @@ from nucleospot._core.cells.mixtures import Mixtures
 from nucleospot._core.cells.signatures import reference_signatures, rna_shares
 from nucleospot._core.csr import place_rows
 from nucleospot._core.seed import Seed, seed_of
-from nucleospot._errors import NucleospotError, listing
+from nucleospot._errors import NucleospotError, listing, require_one_of
 from nucleospot._slide.cells import nucleus_records
 from nucleospot._slide.counts import Counts
 from nucleospot._slide.genes import match_genes
-from nucleospot._slide.layout import Deconvolved, find_deconvolved, in_curve_order, on_one_plane
+from nucleospot._slide.layout import in_curve_order, on_one_plane
 from nucleospot._slide.reference import Reference, ReferenceLike, load_reference
-from nucleospot._store.records import Record, require_free
+from nucleospot._slide.results import Deconvolved, find_deconvolved
+from nucleospot._store.records import Record, deliver_table, require_free
 from nucleospot._store.tables import replace_counts
 from nucleospot._tiling.rows import block_edges, lazy_rows, load_rows
+from nucleospot.tl._cell_table import deliver_cell_table, set_types
 from nucleospot.tl._expression_model import ExpressionModel, SpotCounts, gene_ranks
-from nucleospot.tl._steps import (
-    deliver,
-    deliver_cell_table,
-    find_cell_table,
-    find_counted,
-    measured_types,
-    require_one_of,
-    set_types,
-)
+from nucleospot.tl._steps import find_cell_table, find_counted, measured_types
 
 if TYPE_CHECKING:
     from spatialdata import SpatialData
@@ -92,7 +86,7 @@ def decompose(
         )
         record = Record("decompose", parameters, {**inputs, "reference": loaded.fingerprint()})
         record.parents.append(deconvolved.record.fingerprint)
-        return deliver(sdata, name, table, record, inplace)
+        return deliver_table(sdata, name, table, record, inplace)
 
     slide = find_counted(sdata, key_added)
     typed, record = find_cell_table(sdata, slide, key_added)

@@ -18,7 +18,8 @@ from nucleospot._core.cells.regional import RegionalProcess
 from nucleospot._core.cells.signatures import fit_signatures
 from nucleospot._core.cells.variation import Variation, find_variation
 from nucleospot._slide.counts import Counts
-from nucleospot._tiling.execute import map_tasks, map_threads, on_threads, single_threaded
+from nucleospot._tiling.execute import map_tasks, on_threads
+from nucleospot._tiling.threads import map_threads, single_threaded
 
 _SAMPLE_SPOTS = 5_000
 _SAMPLE_COUNTS = 50_000_000

@@ -13,15 +13,15 @@ from nucleospot._core.seed import Seed
 from nucleospot._errors import NucleospotError
 from nucleospot._slide.cells import nucleus_records, outline_regions
 from nucleospot._slide.counts import Counts, find_counts
-from nucleospot._slide.layout import Nuclei, find_nuclei, require_same_sections
 from nucleospot._slide.reference import ReferenceLike
+from nucleospot._slide.results import Nuclei, find_nuclei, require_same_sections
 from nucleospot._slide.spots import Spots, find_spots
 from nucleospot._slide.transforms import apply
 from nucleospot._store.records import Record, record_of, require_free
 from nucleospot._store.tables import replace_counts
-from nucleospot._tiling.execute import progress
-from nucleospot.tl._deconvolve import plan_deconvolution
-from nucleospot.tl._steps import deliver_cell_table, new_cell_table, set_types
+from nucleospot._tiling.progress import progress
+from nucleospot.tl._cell_table import deliver_cell_table, new_cell_table, set_types
+from nucleospot.tl._deconvolve_plan import DeconvolutionOptions, plan_deconvolution
 
 if TYPE_CHECKING:
     from spatialdata import SpatialData
@@ -35,7 +35,7 @@ def gather_bins(
     reference: ReferenceLike,
     *,
     cell_type_key: str | None = None,
-    method: str = "adaptive",
+    method: str = DeconvolutionOptions.method,
     table_key: str | None = None,
     layer: str | None = None,
     reference_layer: str | None = None,
@@ -82,12 +82,10 @@ def gather_bins(
         counts.var.copy(),
         obsm={_keys.SPATIAL: nuclei.positions},
     )
-    options: dict[str, Any] = {
-        "cell_type_key": cell_type_key,
-        "method": method,
-        "reference_layer": reference_layer,
-    }
-    plan = plan_deconvolution(cells, reference, layer="X", device=device, inplace=False, rng=rng, **options)
+    options = DeconvolutionOptions(
+        cell_type_key, method, layer="X", reference_layer=reference_layer, device=device, rng=rng
+    )
+    plan = plan_deconvolution(cells, reference, options, inplace=False)
     table = _typed(nuclei, cells, plan.execute())
     table.obs[_keys.N_BINS] = np.bincount(owners[owners >= 0], minlength=table.n_obs).astype(np.int32)
     parameters = plan.record.parameters | {"table_key": bins.table_key, "layer": counts.slot}

@@ -12,21 +12,16 @@ from nucleospot._core.cells.rounding import balanced_types
 from nucleospot._core.csr import place_rows
 from nucleospot._core.device import resolve_device
 from nucleospot._core.seed import Seed, seed_of
-from nucleospot._slide.layout import Layout, require_unchanged
+from nucleospot._errors import require_one_of
+from nucleospot._slide.layout import Layout
 from nucleospot._slide.matrix import open_rows
+from nucleospot._slide.results import require_unchanged
 from nucleospot._store.tables import replace_counts
-from nucleospot._tiling.execute import map_threads, single_threaded
 from nucleospot._tiling.rows import block_edges, lazy_rows, load_rows
+from nucleospot._tiling.threads import map_threads, single_threaded
+from nucleospot.tl._cell_table import deliver_cell_table, set_types
 from nucleospot.tl._expression_model import ExpressionModel, SpotCounts, gene_ranks
-from nucleospot.tl._steps import (
-    Counted,
-    deliver_cell_table,
-    find_cell_table,
-    find_counted,
-    measured_types,
-    require_one_of,
-    set_types,
-)
+from nucleospot.tl._steps import Counted, find_cell_table, find_counted, measured_types
 
 if TYPE_CHECKING:
     from spatialdata import SpatialData

@@ -8,12 +8,11 @@ from nucleospot import _keys
 from nucleospot._core.cells import gp
 from nucleospot._core.cells.lattice import Lattice, typical_spacing
 from nucleospot._core.device import resolve_device
-from nucleospot._errors import NucleospotError, listing
+from nucleospot._errors import NucleospotError, listing, require_one_of
 from nucleospot._slide.layout import in_curve_order, on_one_plane
 from nucleospot._slide.matrix import open_rows
 from nucleospot._slide.spots import find_spots
-from nucleospot._tiling.execute import map_threads, single_threaded
-from nucleospot.tl._steps import require_one_of
+from nucleospot._tiling.threads import map_threads, single_threaded
 
 _FITTED_COLUMNS = 64
 _MOST_VALUES = 2**30

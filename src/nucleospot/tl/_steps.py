@@ -1,38 +1,21 @@
-"""What the cell steps share: their checks, and the cell table."""
+"""What the cell steps share: the counted slide, and the checks of what came before."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import sparse
 
 from nucleospot import _keys
-from nucleospot._errors import NucleospotError, listing
-from nucleospot._slide.cells import link_to_outlines
-from nucleospot._slide.layout import (
-    Deconvolved,
-    Layout,
-    Nuclei,
-    find_deconvolved,
-    find_nuclei,
-    lay_out,
-    require_unchanged,
-)
-from nucleospot._slide.palette import type_colours
-from nucleospot._store.records import Record, add_element, fingerprint, record_of, stamp
+from nucleospot._errors import NucleospotError
+from nucleospot._slide.layout import Layout, lay_out
+from nucleospot._slide.results import Deconvolved, Nuclei, find_deconvolved, find_nuclei, require_unchanged
+from nucleospot._store.records import Record, fingerprint, record_of
+from nucleospot.tl._cell_table import type_codes
 
 if TYPE_CHECKING:
     from spatialdata import SpatialData
-
-ORIGINS = [_keys.MEASURED, _keys.IMPUTED, _keys.UNASSIGNED]
-
-
-def require_one_of(option: str, value: object, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise NucleospotError(f"{option} must be one of {listing(choices)}, not {value!r}.")
 
 
 @dataclass(frozen=True)
@@ -94,47 +77,6 @@ def find_cell_table(
     return sdata[name], record
 
 
-def new_cell_table(nuclei: Nuclei, var: pd.DataFrame, types: pd.Index) -> AnnData:
-    """A row for each nucleus, with no type and no counts."""
-    n = len(nuclei.obs)
-    table = AnnData(
-        sparse.csr_matrix((n, len(var)), dtype=np.int32),
-        obs=nuclei.obs.copy(),
-        var=var.copy(),
-        obsm={_keys.SPATIAL: nuclei.positions.copy()},
-        uns={_keys.CELL_TYPES: types.to_numpy(object)},
-    )
-    set_types(table, np.full(n, -1), np.zeros((n, len(types)), np.float32), np.zeros(n, bool))
-    return table
-
-
-def set_types(table: AnnData, types: np.ndarray, probabilities: np.ndarray, measured: np.ndarray) -> None:
-    """Write each cell's type, given by its code. A code of -1 leaves it unassigned."""
-    names = np.array([*table.uns[_keys.CELL_TYPES], _keys.UNASSIGNED], object)
-    categories = pd.unique(names)
-    codes = pd.Index(categories).get_indexer(names)[types]
-    table.obs[_keys.CELL_TYPE] = pd.Categorical.from_codes(codes, categories).remove_unused_categories()
-    colours, present = type_colours(names), table.obs[_keys.CELL_TYPE].cat.categories
-    table.uns[_keys.CELL_TYPE_COLORS] = np.array([colours[name] for name in present], object)
-    chosen = probabilities[np.arange(len(types)), types]
-    table.obs[_keys.CONFIDENCE] = np.where(types >= 0, chosen, 0).astype(np.float32)
-    origins = np.where(types < 0, 2, np.where(measured, 0, 1))
-    table.obs[_keys.ORIGIN] = pd.Categorical.from_codes(origins, ORIGINS).remove_unused_categories()
-    table.obsm[_keys.TYPE_PROBABILITIES] = probabilities.astype(np.float32)
-
-
-def type_codes(table: AnnData) -> np.ndarray:
-    """The inverse of `set_types`."""
-    assigned = (table.obs[_keys.ORIGIN] != _keys.UNASSIGNED).to_numpy()
-    codes = pd.Index(table.uns[_keys.CELL_TYPES]).get_indexer(table.obs[_keys.CELL_TYPE].astype(object))
-    if (codes[assigned] < 0).any():
-        raise NucleospotError(
-            f"The labels in obs[{_keys.CELL_TYPE!r}] were changed, and the model knows only "
-            f"{listing(table.uns[_keys.CELL_TYPES])}. Restore them, and keep your own in another column."
-        )
-    return np.where(assigned, codes, -1).astype(np.int64)
-
-
 def measured_types(table: AnnData, slide: Counted) -> np.ndarray:
     """The types of the measured cells, and -1 for the rest. They must still add up to what was counted."""
     layout = slide.layout
@@ -144,18 +86,3 @@ def measured_types(table: AnnData, slide: Counted) -> np.ndarray:
     same = np.array_equal(found, slide.cell_counts)
     require_unchanged(same, True, "types of measured cells", "ns.tl.assign_cell_types()")
     return types
-
-
-def deliver_cell_table(
-    sdata: "SpatialData", table: AnnData, record: Record, key_added: str | None, inplace: bool
-) -> AnnData | None:
-    link_to_outlines(sdata, table, key_added)
-    return deliver(sdata, _keys.element_name(_keys.CELL_TABLE, key_added), table, record, inplace)
-
-
-def deliver(sdata: "SpatialData", name: str, table: AnnData, record: Record, inplace: bool) -> AnnData | None:
-    if inplace:
-        add_element(sdata, name, table, record)
-        return None
-    stamp(table, name, record)
-    return table

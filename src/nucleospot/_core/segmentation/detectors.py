@@ -9,9 +9,10 @@ import numpy as np
 import shapely
 from scipy import special
 
+from nucleospot._core.polygons import centroids
 from nucleospot._core.segmentation.cpu import CpuNetwork, Map, dependencies
 from nucleospot._core.segmentation.models import Model
-from nucleospot._core.segmentation.outlines import Outlines, centroids, join, trace
+from nucleospot._core.segmentation.outlines import Outlines, join, trace
 from nucleospot._core.segmentation.resample import Shape
 from nucleospot._core.segmentation.suppress import ray_directions, suppress
 from nucleospot._core.segmentation.window import Window

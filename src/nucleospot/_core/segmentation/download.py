@@ -25,6 +25,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("NUCLEOSPOT_CACHE") or pooch.os_cache("nucleospot"))
 
 
+def _cached_archive(name: str) -> Path:
+    return cache_folder() / Path(ADDRESS.format(name=name)).name
+
+
+def is_cached(name: str) -> bool:
+    archive = _cached_archive(name)
+    return archive.is_file() and pooch.file_hash(str(archive)) == SHA256[name]
+
+
 def published_model(name: str) -> Model:
     """A published model, from the cache if its archive there is intact."""
     with tempfile.TemporaryDirectory() as folder:
@@ -34,12 +43,12 @@ def published_model(name: str) -> Model:
 
 
 def _archive(name: str) -> str:
-    address, folder = ADDRESS.format(name=name), cache_folder()
-    by_hand = f"You can also fetch it elsewhere and save it as {folder / Path(address).name}. {_OTHERWISE}"
+    address, archive = ADDRESS.format(name=name), _cached_archive(name)
+    by_hand = f"You can also fetch it elsewhere and save it as {archive}. {_OTHERWISE}"
     downloader = pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS)
     try:
         return pooch.retrieve(
-            address, f"sha256:{SHA256[name]}", Path(address).name, folder, downloader=downloader
+            address, f"sha256:{SHA256[name]}", archive.name, archive.parent, downloader=downloader
         )
     except OSError as error:  # the errors of requests are OSErrors too
         raise NucleospotError(

@@ -8,7 +8,8 @@ import numpy as np
 import shapely
 
 from nucleospot._core.kernels import kernel
-from nucleospot._core.segmentation.outlines import Outlines, centroids, repaired
+from nucleospot._core.polygons import centroids, repaired
+from nucleospot._core.segmentation.outlines import Outlines
 from nucleospot._core.segmentation.suppress import ray_directions
 
 _N_DIRECTIONS = 32

@@ -6,6 +6,7 @@ import numpy as np
 import shapely
 
 from nucleospot._core.kernels import kernel
+from nucleospot._core.polygons import repaired
 from nucleospot._core.segmentation.window import Window
 
 _BATCH = 20_000  # polygons whose vertices are held at once
@@ -22,18 +23,6 @@ class Outlines(NamedTuple):
     def of(cls, polygons: np.ndarray) -> "Outlines":
         starts = np.concatenate([[0], np.cumsum(shapely.get_num_coordinates(polygons))])
         return cls(shapely.get_coordinates(polygons), starts.astype(np.int64))
-
-
-def centroids(polygons: np.ndarray) -> np.ndarray:
-    """(n, 2) x, y."""
-    batches = np.split(polygons, np.arange(_BATCH, len(polygons), _BATCH))
-    return np.concatenate([shapely.get_coordinates(shapely.centroid(batch)) for batch in batches])
-
-
-def transformed(polygons: np.ndarray, affine: np.ndarray) -> np.ndarray:
-    return shapely.transform(
-        polygons, lambda xy: xy[:, :1] * affine[:2, 0] + xy[:, 1:] * affine[:2, 1] + affine[:2, 2]
-    )
 
 
 @kernel
@@ -165,10 +154,3 @@ def join(pieces: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray
     for i in np.flatnonzero(sizes > 1):
         shapes[i] = shapely.union_all(pieces[order[starts[i] : starts[i] + sizes[i]]])
     return shapes, distinct
-
-
-def repaired(polygons: np.ndarray) -> np.ndarray:
-    """Valid polygons, changed only where they were not. One without area comes back empty."""
-    broken, polygons = ~shapely.is_valid(polygons), polygons.copy()
-    polygons[broken] = shapely.make_valid(polygons[broken], method="structure", keep_collapsed=False)
-    return polygons

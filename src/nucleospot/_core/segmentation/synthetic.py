@@ -6,7 +6,7 @@ import numpy as np
 from scipy import fft, ndimage
 
 from nucleospot._core.kernels import kernel
-from nucleospot._core.segmentation.features import EOSIN, HAEMATOXYLIN
+from nucleospot._core.segmentation.stain import EOSIN, HAEMATOXYLIN
 
 _TEXTURE_SIDE = 512
 _GLASS = 244.0

@@ -1,4 +1,4 @@
-"""Tell tissue from glass, and fix one range of intensities for the whole slide."""
+"""Tell tissue from glass, and cover it with tiles."""
 
 from dataclasses import dataclass
 
@@ -9,26 +9,14 @@ from nucleospot._core.segmentation.resample import Shape
 from nucleospot._core.segmentation.window import Window
 
 SQUARE = 16  # thumbnail pixels along each side of a square of the mask
-_PERCENTILES = (1, 99.8)  # StarDist's
 _LEAST_CONTRAST = 0.07  # of the glass's brightness; tints, halos and printed arrays have less
 _NUCLEUS_CONTRAST = 0.3
 _DARK = 0.6
 _UNSCANNED = 0.03  # scanners leave black where they did not scan
 _AROUND = np.ones((3, 3), bool)
 _LEAST_SIGNAL = 0.04  # of a fluorescence image's range
-_LEAST_RANGE = 0.2  # of the glass's brightness
-_LEAST_RANGE_IN_NOISE = 20
 _SMALLEST_TILE = 128
 _TILE_OVERHEAD = 160  # pixels that halos add to a tile's side, roughly
-
-
-@dataclass(frozen=True)
-class Staining:
-    """Per channel, the intensities that a model sees as 0 and 1."""
-
-    low: np.ndarray
-    high: np.ndarray
-    dark_field: bool
 
 
 @dataclass(frozen=True)
@@ -127,19 +115,3 @@ def find_tissue(squares: np.ndarray, dark_field: bool) -> np.ndarray:
     # Faint marks are dust unless they form a sheet, or join something that is surely stained.
     sheets = ndimage.binary_erosion(faint, _AROUND, border_value=1)
     return ndimage.binary_propagation(sure | sheets, _AROUND, faint)
-
-
-def fit_staining(samples: list[np.ndarray], dark_field: bool) -> Staining:
-    """StarDist's percentiles of (channel, n) runs of tissue pixels, never stretched until noise shows."""
-    values = np.concatenate(samples, axis=1).astype(np.float32)
-    values = values[:, np.isfinite(values).all(axis=0) & (dark_field | values.any(axis=0))]
-    if values.shape[1] < 2:
-        return Staining(np.zeros(len(values)), np.ones(len(values)), dark_field)
-    low, high = np.percentile(values, _PERCENTILES, axis=1)
-    if dark_field:
-        noise = np.percentile(np.abs(np.diff(values, axis=1)), 25, axis=1) / 0.45  # the deviation, if normal
-        high = np.maximum(high, low + _LEAST_RANGE_IN_NOISE * noise)
-        high = np.where(high > low, high, values.max(axis=1))
-    else:
-        low = np.minimum(low, (1 - _LEAST_RANGE) * high)
-    return Staining(low, np.where(high > low, high, low + 1), dark_field)

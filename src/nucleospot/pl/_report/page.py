@@ -13,9 +13,10 @@ from upath import UPath
 
 from nucleospot import __version__, _keys, get
 from nucleospot._errors import NucleospotError, listing
-from nucleospot._store.location import StoreLike, is_local, locate, shown, storage_errors
+from nucleospot._store.location import StoreLike, locate, options_for, storage_errors
 from nucleospot._store.reading import read_store, store_of
 from nucleospot._store.records import records_of
+from nucleospot.io._files import new_file
 from nucleospot.pl import _charts, _spots
 from nucleospot.pl._report import facts, figures
 from nucleospot.pl._scene import Scene, find_scenes
@@ -51,31 +52,22 @@ def report(
         For the file system of the store's URL, and of the report's if it is of the same kind.
     """
     source = store_of(store) if isinstance(store, SpatialData) else locate(store, storage_options)
-    shares_options = source is None or is_local(source) or str(out).startswith(f"{source.protocol}://")
-    target = locate(out, storage_options if shares_options else None)
-    advice = "Check the folder or bucket, and your permission to write."
-    with storage_errors(target, advice):
-        _require_replaceable(target, overwrite)
-    sdata = store if isinstance(store, SpatialData) else read_store(locate(store, storage_options))
-    with storage_errors(source or target, "Check that the store is whole, and can be read."):
-        page = _render(_contents(sdata, key_added) | {"title": source.name if source else "A slide"})
-    with storage_errors(target, advice):
-        if is_local(target):
-            target.parent.mkdir(parents=True, exist_ok=True)
-        target.fs.pipe_file(target.path, page.encode(errors="replace"))
+    target = locate(out, options_for(out, source, storage_options))
+    with new_file(target, overwrite=overwrite or _is_replaceable(target)) as file:
+        sdata = store if isinstance(store, SpatialData) else read_store(locate(store, storage_options))
+        with storage_errors(source or target, "Check that the store is whole, and can be read."):
+            page = _render(_contents(sdata, key_added) | {"title": source.name if source else "A slide"})
+        file.write_bytes(page.encode(errors="replace"))
 
 
-def _require_replaceable(target: UPath, overwrite: bool) -> None:
-    if target.is_dir():
-        raise NucleospotError(f"{shown(target)} is a folder. Name the file to write, such as report.html.")
-    if not overwrite and target.exists():
+def _is_replaceable(target: UPath) -> bool:
+    """An earlier report or an empty file."""
+    with storage_errors(target, "Check the folder or bucket, and your permission to read it."):
+        if not target.is_file():
+            return False
         with target.open("rb") as file:
-            is_report = _MARK in file.read(300)
-        if not is_report and target.stat().st_size:
-            raise NucleospotError(
-                f"{shown(target)} exists, and is not a report. Choose another name, or replace it "
-                "with overwrite (--overwrite)."
-            )
+            start = file.read(300)
+    return _MARK in start or not start
 
 
 def _contents(sdata: SpatialData, key_added: str | None) -> dict[str, Any]:
