@@ -1,5 +1,6 @@
 import numpy as np
-from scipy import sparse
+import pytest
+from scipy import sparse, stats
 
 from nucleospot._core.cells import molecules
 
@@ -41,3 +42,16 @@ def test_drawn_counts_are_unbiased_independent_and_calmer_in_a_crowd():
         assert np.abs((drawn.mean(axis=0) - means) / np.sqrt(drawn.var(axis=0) / n)).max() < 4
         assert np.abs(np.corrcoef(drawn.T) - np.eye(40)).max() < 0.07
     assert few.var(axis=0).sum() > 3 * many.var(axis=0).sum()
+
+
+def test_rare_genes_are_drawn_at_their_rate_and_neighbouring_cells_independently():
+    n, n_genes = 4_000, 2_000
+    flat = np.full((1, n_genes), 1 / n_genes, np.float32)
+    even = molecules.Profiles(flat, np.zeros(n, np.int64), np.full(n_genes, -1), np.empty((n, 0), np.float32))
+    keys = molecules.keys(np.arange(n), 0)
+    drawn = molecules.draw(np.full(n, 20.0), np.ones(n), even, keys, np.arange(n_genes)).toarray()
+    for totals, n_trials in ((drawn.sum(axis=0), n), (drawn.sum(axis=1), n_genes)):
+        binomial = stats.binom(n_trials, 0.01)
+        assert (totals.mean(), totals.std()) == pytest.approx((binomial.mean(), binomial.std()), rel=0.05)
+    for together in (drawn[1:] * drawn[:-1], drawn[:, 1:] * drawn[:, :-1], drawn[1:, 1:] * drawn[:-1, :-1]):
+        assert together.mean() == pytest.approx(1e-4, rel=0.15)

@@ -8,7 +8,7 @@ from scipy import optimize, stats
 
 import nucleospot as ns
 from nucleospot._core.deconvolution import sonar, sonar_clusters
-from nucleospot._core.deconvolution.sonar_solver import fit_spot
+from nucleospot._core.deconvolution.sonar_solver import _log, fit_spot
 
 pytestmark = pytest.mark.filterwarnings("ignore::nucleospot.NucleospotWarning")
 
@@ -144,3 +144,9 @@ def test_the_heart_from_raw_counts(shared_data):
     ours = fit(spots, shared_data / "cases" / "heart" / "reference.h5ad").loc[published.index]
     truth = spots.obsm["truth"].loc[published.index]
     assert ns.metrics.rmse(ours, truth) <= 1.05 * ns.metrics.rmse(published, truth)
+
+
+def test_the_vectorised_logarithm_equals_numpys():
+    values = np.exp(np.random.default_rng(0).uniform(-60, 60, 2_000))
+    np.testing.assert_allclose([_log(value, value - 1) for value in values], np.log(values), rtol=1e-14)
+    np.testing.assert_allclose([_log(1 + value, value) for value in values], np.log1p(values), rtol=1e-14)

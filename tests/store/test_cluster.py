@@ -6,6 +6,7 @@ from distributed import Client
 from results import assert_same_results, files_of
 from servers import cluster, free_port
 from spatialdata import read_zarr
+from threadpoolctl import threadpool_info
 
 import nucleospot as ns
 from nucleospot._tiling.execute import map_tasks
@@ -62,3 +63,13 @@ def test_a_cluster_without_workers_does_not_hang(monkeypatch):
     monkeypatch.setattr("nucleospot._tiling.execute.NO_WORKER_SECONDS", 0.5)
     with cluster(0) as (address, _), Client(address), pytest.raises(ns.NucleospotError, match="no worker"):
         map_tasks(abs, [1], "Waiting")
+
+
+def test_a_method_runs_on_one_thread_of_each_worker(monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
+    cells = ns.datasets.reference(n_types=3, n_genes=60, n_cells=90)
+    spots = ns.datasets.simulate_spots(cells, ns.datasets.pattern(cells.obs["cell_type"], shape=(3, 6)))
+    with cluster(1) as (address, _), Client(address) as client:
+        ns.tl.deconvolve(spots, cells, cell_type_key="cell_type", method="spotiphy")
+        (pools,) = client.run(threadpool_info).values()
+    assert {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"} == {1}

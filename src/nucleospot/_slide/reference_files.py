@@ -10,7 +10,7 @@ from nucleospot._errors import NucleospotError, listing
 from nucleospot._slide.counts import RAW
 from nucleospot._slide.labels import require_column
 from nucleospot._slide.signature_table import read_signature_table
-from nucleospot._store.location import shown
+from nucleospot._store.location import RANDOM_ACCESS, shown
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 _FORMS = "an .h5ad file, an AnnData zarr folder, or a signature table as CSV or TSV"
@@ -38,7 +38,7 @@ def open_reference(url: str, storage_options: Mapping[str, Any] | None = None) -
                 mode="r",
                 storage_options=None if local else dict(storage_options or {}),
             )
-        return h5py.File(place if local else system.open(place, "rb"), "r")
+        return h5py.File(place if local else system.open(place, "rb", **RANDOM_ACCESS), "r")
     except NucleospotError:
         raise
     except UnicodeDecodeError as error:

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import dask
@@ -69,11 +70,16 @@ def compute_tasks(tasks: list[Delayed], description: str) -> list[Any]:
 def map_tasks(function: Callable[[Item], Result], items: Iterable[Item], description: str) -> list[Result]:
     """Call a function on each item as one Dask task, and return the results in order."""
     # One task holds the function, so a model in it travels to each worker once.
-    shared = dask.delayed(_Opaque(function), pure=False, traverse=False)
-    call = dask.delayed(_call_on_worker if active_client() else _call, pure=False)
+    shared = dask.delayed(_Opaque(as_task(function)), pure=False, traverse=False)
+    call = dask.delayed(_call, pure=False)
     return compute_tasks(
         [call(shared, dask.delayed(_Opaque(item), pure=False)) for item in items], description
     )
+
+
+def as_task(function: Callable[[Item], Result]) -> Callable[[Item], Result]:
+    """The same function, which holds a cluster's worker to one thread of BLAS and torch."""
+    return partial(_call_on_worker, function) if active_client() else partial(function)
 
 
 class _Opaque:
@@ -90,9 +96,9 @@ def _call(function: _Opaque, item: _Opaque) -> Any:
     return function.content(item.content)
 
 
-def _call_on_worker(function: _Opaque, item: _Opaque) -> Any:
+def _call_on_worker(function: Callable[[Item], Result], item: Item) -> Result:
     single_threaded()  # never undone: a worker's threads would restore each other's limits in mid-task
-    return _call(function, item)
+    return function(item)
 
 
 def _gather(client: Any, futures: list[Any], description: str) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from upath import UPath
 
 from nucleospot._errors import NucleospotError, listing
-from nucleospot._store.location import children, is_local, shown, storage_errors
+from nucleospot._store.location import RANDOM_ACCESS, children, is_local, shown, storage_errors
 
 
 def require_present(path: UPath, what: str) -> None:
@@ -21,7 +21,7 @@ def require_present(path: UPath, what: str) -> None:
 
 def open_file(path: UPath, mode: str = "rb", **options: Any) -> Any:
     """A file whose name ends in .gz is unpacked as it is read."""
-    return path.fs.open(path.path, mode, compression="infer", **options)
+    return path.fs.open(path.path, mode, compression="infer", **RANDOM_ACCESS, **options)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from nucleospot._slide.counts import Counts
 from nucleospot._slide.genes import GeneMatch
 from nucleospot._slide.reference import Reference
 from nucleospot._slide.spots import Spots
-from nucleospot._tiling.execute import active_client, compute_tasks
+from nucleospot._tiling.execute import active_client, as_task, compute_tasks
 
 _delayed = partial(dask.delayed, pure=False, traverse=False)
 
@@ -95,7 +95,7 @@ class SlideProblem:
         neighbours: np.ndarray | None = None,
     ) -> list[Result]:
         # Each becomes one key of the graph, so a cluster receives it once.
-        reader, solver = _delayed(self._spots.only(genes)), _delayed(partial(solve))
+        reader, solver = _delayed(self._spots.only(genes)), _delayed(as_task(solve))
         tasks = []
         for start, stop in self._spots.counts.blocks():
             block = _delayed(_Reader.block)(reader, start, stop)

@@ -1,18 +1,17 @@
 """Spotiphy (Yang et al., Nature Methods 2025): marker genes, a batch effect, variational inference."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import torch
 from scipy import sparse
 
 from nucleospot._core.deconvolution.markers import MarkerRule, marker_signatures, spotiphy_markers
 from nucleospot._core.deconvolution.problem import Batch, Problem, Solution
+from nucleospot._core.deconvolution.spotiphy_model import fit_gains, fit_shares
 from nucleospot._core.device import resolve_device
 from nucleospot._errors import NucleospotError, listing
-
-if TYPE_CHECKING:
-    import torch
 
 PANEL_GENES = 1000  # fewer shared genes than this are a panel: someone has chosen them as markers already
 _SAMPLE_SPOTS = 1500
@@ -39,8 +38,6 @@ def deconvolve(
     max_p_value: float = MarkerRule.max_p_value,
     min_coverage: float = MarkerRule.min_coverage,
 ) -> Solution:
-    from nucleospot._core.deconvolution.spotiphy_model import fit_gains
-
     rule = MarkerRule(n_markers, min_fold, fold_quantile, max_p_value, min_coverage)
     genes = _choose_genes(problem, rule, select_markers)
     signatures, held = marker_signatures(problem.reference, genes)
@@ -85,9 +82,7 @@ def _per_million(counts: sparse.csr_array, totals: np.ndarray) -> np.ndarray:
     return counts.toarray() * (1e6 / np.where(totals > 0, totals, 1).astype(np.float64))[:, None]
 
 
-def _tensors(device: str, counts: np.ndarray, signatures: np.ndarray) -> "tuple[torch.Tensor, torch.Tensor]":
-    import torch
-
+def _tensors(device: str, counts: np.ndarray, signatures: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
     place = resolve_device(device)
     # At a million counts a spot, float32 cannot hold the Dirichlet's terms. Apple's GPUs have nothing else.
     dtype = torch.float32 if place.type == "mps" else torch.float64
@@ -97,8 +92,6 @@ def _tensors(device: str, counts: np.ndarray, signatures: np.ndarray) -> "tuple[
 
 
 def _solve(signatures: np.ndarray, totals: np.ndarray, device: str, seed: int, batch: Batch) -> np.ndarray:
-    from nucleospot._core.deconvolution.spotiphy_model import fit_shares
-
     counts = _per_million(batch.counts, totals[batch.rows])
     shares = np.full((len(counts), len(signatures)), np.nan)
     if (seen := counts.any(axis=1)).any():
