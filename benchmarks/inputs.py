@@ -8,14 +8,10 @@ temporary folder, which needs 6 GB. Linux only.
 
 import argparse
 import json
-import os
 import re
 import resource
 import struct
-import subprocess
-import sys
 import tempfile
-import time
 import zlib
 from pathlib import Path
 
@@ -25,6 +21,7 @@ import imagecodecs
 import numpy as np
 import pandas as pd
 import tifffile
+from measuring import run, show_command
 from PIL import Image
 from scipy import sparse
 from spatialdata.models import ShapesModel
@@ -33,37 +30,8 @@ import nucleospot as ns
 
 CAP_BYTES = 2 * 10**9
 TILE = 512
+REFUSED = {"refused": True, "preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_DATA, (CAP_BYTES,) * 2)}
 NUCLEI_PER_SPOT = 25
-# The child reports its own peak: what the kernel tells a parent includes the parent's memory at the fork.
-CHILD = """
-import atexit, sys
-atexit.register(lambda: print(*(line for line in open("/proc/self/status") if "VmHWM" in line)))
-from nucleospot.cli import main
-main(sys.argv[1:])
-"""
-
-
-def measure(label, *arguments, refused=False):
-    def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
-
-    start, before = time.perf_counter(), os.times()
-    done = subprocess.run(
-        [sys.executable, "-c", CHILD, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        preexec_fn=cap if refused else None,
-    )
-    cpu = sum(os.times()[2:4]) - sum(before[2:4])
-    if done.returncode != refused or "Traceback" in done.stderr or (refused and "limit" not in done.stderr):
-        sys.exit(f"{label}: {done.stderr}")
-    peak = int(re.search(r"VmHWM:\s*(\d+)", done.stdout)[1]) * 1024
-    print(f"{label:<58}{time.perf_counter() - start:7.1f} s{cpu:7.1f} s CPU{peak / 1e9:6.2f} GB", flush=True)
-    return done.stdout
-
-
-def run(store, cells, *options):
-    return "run", store, "--reference", cells, "--cell-type-key", "cell_type", "--model", "bundled", *options
 
 
 def make_slide(cells, n_spots, store, nuclei=False):
@@ -104,7 +72,7 @@ def reference(folder, scale):
     for times in (round(50 * scale), round(500 * scale)):
         n_values = write_repeated(cells, times, folder / "cells.h5ad")
         label = f"run, {times * cells.n_obs:,} reference cells ({n_values / 1e6:,.0f} M values)"
-        measure(label, *run(store, folder / "cells.h5ad", "--overwrite"))
+        show_command(label, *run(store, folder / "cells.h5ad", "--overwrite"))
 
 
 def limits(folder, _):
@@ -115,7 +83,7 @@ def limits(folder, _):
     }.items():
         obs = pd.DataFrame({"cell_type": np.arange(10**6) % n_types}, np.arange(10**6).astype(str))
         anndata.AnnData(sparse.eye(10**6, n_genes, format="csr"), obs).write_h5ad(folder / "cells.h5ad")
-        measure(f"refuse {what}", *run(store, folder / "cells.h5ad"), refused=True)
+        show_command(f"refuse {what}", *run(store, folder / "cells.h5ad"), **REFUSED)
 
     chunks = [b"IHDR" + struct.pack(">IIBBBBB", 10**5, 10**5, 8, 2, 0, 0, 0), b"IDAT"]
     packed = (
@@ -133,7 +101,9 @@ def limits(folder, _):
         "a PNG of 10 gigapixels": "scan.png",
         "a TIFF of 1,000 gigapixels": "scan.tif",
     }.items():
-        measure(f"refuse {what}", "import", outs, folder / "out.zarr", "--image", folder / scan, refused=True)
+        show_command(
+            f"refuse {what}", "import", outs, folder / "out.zarr", "--image", folder / scan, **REFUSED
+        )
 
 
 def hd_folder(folder, n_bins, values_per_bin=100, n_genes=18_000):
@@ -182,13 +152,13 @@ def scans(folder, scale):
                     scan, tiles, shape=shape, dtype=np.uint8, tile=(TILE, TILE), compression="jpeg"
                 )
             label = f"import a {kind} of {(n * TILE) ** 2 / 1e6:,.0f} megapixels"
-            measure(label, "import", outs, Path(scratch, "out.zarr"), "--image", scan)
+            show_command(label, "import", outs, Path(scratch, "out.zarr"), "--image", scan)
 
 
 def bins(folder, scale):
     for n_bins in (round(70_000 * scale), round(700_000 * scale)):
         outs = hd_folder(folder / str(n_bins), n_bins)
-        measure(f"import {n_bins:,} HD bins of 100 genes each", "import", outs, outs / "out.zarr")
+        show_command(f"import {n_bins:,} HD bins of 100 genes each", "import", outs, outs / "out.zarr")
 
 
 def growth(folder, scale):
@@ -200,10 +170,8 @@ def growth(folder, scale):
             NUCLEI_PER_SPOT * n_spots,
         )
         arguments = run(store, folder / "cells.h5ad", "--nuclei-key", "nuclei")
-        said = measure(f"dry run, {n_spots:,} spots and {size:,} nuclei", *arguments, "--dry-run")
-        measure(f"run, estimated at {' and '.join(re.findall(r'roughly (.*)', said))}", *arguments)
-        for suffix in ("csv", "h5ad", "geojson"):
-            measure(f"export as {suffix}", "export", store, folder / f"{n_spots}.{suffix}")
+        said = show_command(f"dry run, {n_spots:,} spots and {size:,} nuclei", *arguments, "--dry-run")
+        show_command(f"run, estimated at {' and '.join(re.findall(r'roughly (.*)', said))}", *arguments)
 
 
 def main():

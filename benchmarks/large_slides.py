@@ -13,7 +13,7 @@ from spatialdata.models import ShapesModel
 
 import nucleospot as ns
 from nucleospot._core.segmentation.synthetic import paint_slide
-from nucleospot._store.tables import write_counts
+from nucleospot._store.counts import write_counts
 
 TILE, MICRONS_PER_PIXEL = 1024, 0.5
 _DISTINCT_COUNTS = 50_000_000
@@ -75,22 +75,22 @@ def write_slide(store, cells, *, shape, depth, pitch=100, diameter=55, side=0, n
         np.int32,
     )
     if side:
-        _fill_image(Path(store, "images", "image"), _tissue(round(n_nuclei * (TILE / side) ** 2), rng))
+        _fill_image(Path(store, "images", "image"), painted_tile(round(n_nuclei * (TILE / side) ** 2), rng))
     sdata.write_consolidated_metadata()
     return store
 
 
-def _tissue(n_nuclei, rng):
+def painted_tile(n_nuclei, rng, microns_per_pixel=MICRONS_PER_PIXEL):
     per_side = int(np.ceil(np.sqrt(1.3 * n_nuclei)))
     places = rng.permutation(np.mgrid[:per_side, :per_side].reshape(2, -1).T)[:n_nuclei]
-    centres = (places + rng.uniform(0.3, 0.7, places.shape)) * TILE * MICRONS_PER_PIXEL / per_side
+    centres = (places + rng.uniform(0.3, 0.7, places.shape)) * TILE * microns_per_pixel / per_side
     looks = (
         rng.uniform([3, 2.2], [6, 3.5], (n_nuclei, 2)),
         rng.uniform(0, np.pi, n_nuclei),
         rng.uniform(0.3, 1, n_nuclei),
     )
     image = paint_slide(
-        centres, *looks, microns_per_pixel=MICRONS_PER_PIXEL, tissue=np.ones((TILE, TILE), bool), rng=rng
+        centres, *looks, microns_per_pixel=microns_per_pixel, tissue=np.ones((TILE, TILE), bool), rng=rng
     )
     return image.transpose(2, 0, 1)
 

@@ -8,6 +8,7 @@ Each run is a process of its own, timed from the command to the written store. C
 
 import argparse
 import asyncio
+import os
 import shutil
 import subprocess
 import sys
@@ -17,8 +18,8 @@ from collections import Counter
 from pathlib import Path
 
 import s3fs
-from inputs import measure, run
 from large_slides import TILE, reference, write_slide
+from measuring import run, show_command
 
 import nucleospot as ns
 
@@ -63,7 +64,7 @@ def link_chunks(source, target):
 
 
 def whole_run(label, store, cells, *options):
-    summary = measure(label, *run(store, cells, *options))
+    summary = show_command(label, *run(store, cells, *options))
     print(*(f"  {line}" for line in summary.splitlines() if line.startswith("Cells")), sep="\n")
 
 
@@ -74,7 +75,10 @@ def visium_slide(folder):
 def visium(folder):
     store, cells = visium_slide(folder)
     whole_run("5,041 spots, 18,000 genes, 236 megapixels", store, cells)
-    measure("the same again, with nothing changed", *run(store, cells))
+    show_command("the same again, with nothing changed", *run(store, cells))
+    with tempfile.TemporaryDirectory() as empty:
+        environment = os.environ | {"NUMBA_CACHE_DIR": empty}
+        show_command("as the first run after installing", *run(*visium_slide(folder)), env=environment)
 
 
 def cells(folder):
@@ -91,7 +95,7 @@ def bins(folder):
         store, cells = slide(
             folder, f"bins{rows}", 25, 18_000, shape=(rows, 1000), depth=250, pitch=8, diameter=8
         )
-        measure(f"{rows * 1000:,} bins of 250 counts, 18,000 genes, 25 types", *run(store, cells))
+        show_command(f"{rows * 1000:,} bins of 250 counts, 18,000 genes, 25 types", *run(store, cells))
 
 
 def image_slide(folder, tiles):
