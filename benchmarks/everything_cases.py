@@ -197,7 +197,7 @@ def _plots(bench, floors):
 
 def _arrays(bench, floors):
     sdata, truth = bench.sdata, bench.shares.sample(frac=1, random_state=0).set_axis(bench.shares.index)
-    spots, image = sdata["table"], np.asarray(sdata["image"]["scale0"]["image"]).transpose(1, 2, 0)
+    spots, image = sdata["table"], np.asarray(sdata["image"]["scale0"]["image"]).transpose(1, 2, 0).copy()
     yield Case(
         "io.from_arrays",
         partial(ns.io.from_arrays, spots, image, spot_diameter=55, microns_per_pixel=MICRONS_PER_PIXEL),

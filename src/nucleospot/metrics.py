@@ -9,7 +9,6 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
-from scipy.special import rel_entr
 
 from nucleospot._errors import NucleospotError, listing, warn
 
@@ -26,6 +25,11 @@ __all__ = [
 ]
 
 Table: TypeAlias = pd.DataFrame | np.ndarray
+_TINY = 1e-300  # gives 0 log 0 its limit
+
+
+def _dots(p: np.ndarray, q: np.ndarray) -> np.ndarray:
+    return np.einsum("st,st->s", p, q)
 
 
 def _in_order_of(truth: pd.DataFrame, estimated: pd.DataFrame) -> pd.DataFrame:
@@ -50,13 +54,15 @@ def _aligned(estimated: Table, truth: Table) -> tuple[np.ndarray, np.ndarray, pd
     p, q = np.asarray(estimated, np.float64), np.asarray(truth, np.float64)
     if p.shape != q.shape or p.ndim != 2:
         raise NucleospotError(f"The tables have shapes {p.shape} and {q.shape}. Give both as spots x types.")
+    labelled = estimated if isinstance(estimated, pd.DataFrame) else pd.DataFrame(truth)
+    if len(p) and not np.isnan(p.sum() + q.sum()):
+        return p, q, labelled
     known, answered = ~np.isnan(q).any(axis=1), ~np.isnan(p).any(axis=1)
     scored = known & answered
     if not scored.any():
         raise NucleospotError("No spot has both an estimate and a truth. Check the tables for NaN.")
     if n_unanswered := np.count_nonzero(known & ~answered):
         warn(f"{n_unanswered:,} of {known.sum():,} spots have no estimate, and are left out of the score.")
-    labelled = estimated if isinstance(estimated, pd.DataFrame) else pd.DataFrame(truth)
     return p[scored], q[scored], labelled[scored]
 
 
@@ -90,7 +96,7 @@ def jsd(estimated: Table, truth: Table) -> pd.Series:
     p, q, labels = _aligned(estimated, truth)
     p, q = p / p.sum(axis=1, keepdims=True), q / q.sum(axis=1, keepdims=True)
     middle = (p + q) / 2
-    divergence = (rel_entr(p, middle) + rel_entr(q, middle)).sum(axis=1) / 2
+    divergence = sum(_dots(part, np.log((part + _TINY) / (middle + _TINY))) for part in (p, q)) / 2
     return pd.Series(np.sqrt(np.maximum(divergence, 0)), labels.index)
 
 
@@ -113,8 +119,8 @@ def fraction_correct(estimated: Table, truth: Table) -> pd.Series:
 
 
 def _cosines(p: np.ndarray, q: np.ndarray) -> np.ndarray:
-    norms = np.linalg.norm(p, axis=1) * np.linalg.norm(q, axis=1)
-    return (p * q).sum(axis=1) / np.where(norms > 1e-12, norms, np.nan)
+    norms = np.sqrt(_dots(p, p) * _dots(q, q))
+    return _dots(p, q) / np.where(norms > 1e-12, norms, np.nan)
 
 
 def cosine_similarity(estimated: Table, truth: Table) -> pd.Series:

@@ -1,12 +1,13 @@
 """What the methods need to know of a single-cell reference, gathered in one pass over its cells."""
 
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
 
 from nucleospot._core.deconvolution.columns import project
-from nucleospot._core.kernels import kernel
+from nucleospot._core.kernels import Map, kernel
 
 # Two halves of one type lie at about 1, in units of their own sampling error.
 _LEAST_SEPARATION = 1.25
@@ -31,32 +32,29 @@ def _add_cells(
     indptr: np.ndarray,
     indices: np.ndarray,
     values: np.ndarray,
-    codes: np.ndarray,
     columns: np.ndarray,
+    cells: np.ndarray,
     by_gene: np.ndarray,
-    by_type: np.ndarray,
+    of_type: np.ndarray,
 ) -> None:
-    for cell in range(len(codes)):
-        code = codes[cell]
-        if code < 0:
-            continue
+    """Add cells of one type. Unsigned indices spare the test for negative ones."""
+    for cell in cells:
+        entries = range(np.uint64(indptr[cell]), np.uint64(indptr[cell + 1]))
         total = 0.0
-        for entry in range(indptr[cell], indptr[cell + 1]):
-            if columns[indices[entry]] >= 0:
-                total += values[entry]
+        for entry in entries:
+            total += values[entry] * (columns[np.uint32(indices[entry])] >= 0)
         if total == 0:
             continue
-        by_type[code, 0] += 1
-        by_type[code, 1] += total
-        by_type[code, 2] += total * total
+        of_type[0] += 1
+        of_type[1] += total
+        of_type[2] += total * total
         scale = 1 / total
-        for entry in range(indptr[cell], indptr[cell + 1]):
-            gene = columns[indices[entry]]
-            share = values[entry] * scale
+        for entry in entries:
+            gene, share = columns[np.uint32(indices[entry])], values[entry] * scale
             if gene >= 0 and share > 0:
-                by_gene[code, gene, 0] += share
-                by_gene[code, gene, 1] += share * share
-                by_gene[code, gene, 2] += 1
+                by_gene[np.uint32(gene), 0] += share
+                by_gene[np.uint32(gene), 1] += share * share
+                by_gene[np.uint32(gene), 2] += 1
 
 
 class TypeMoments:
@@ -67,12 +65,17 @@ class TypeMoments:
         self._by_gene = np.zeros((n_types, n_genes, 3))
         self._by_type = np.zeros((n_types, 3))
 
-    def add(self, cells: sparse.csr_matrix, codes: np.ndarray) -> None:
+    def add(self, cells: sparse.csr_matrix, codes: np.ndarray, map_types: Map = map) -> None:
         """Add cells, given each one's type. A code of -1 leaves a cell out."""
         columns, n_genes = self._columns, self._by_gene.shape[1]
         if np.count_nonzero(columns >= 0) > n_genes:  # repeated genes are summed before they are squared
             cells, columns = project(cells, columns, n_genes), np.arange(n_genes, dtype=np.int32)
-        _add_cells(cells.indptr, cells.indices, cells.data, codes, columns, self._by_gene, self._by_type)
+
+        def add_type(code: int) -> None:  # one type's sums stay in the cache, and are no other thread's
+            chosen, sums = np.flatnonzero(codes == code), (self._by_gene[code], self._by_type[code])
+            _add_cells(cells.indptr, cells.indices, cells.data, columns, chosen, *sums)
+
+        deque(map_types(add_type, np.unique(codes[codes >= 0])), maxlen=0)
 
     def summary(self) -> ReferenceSummary:
         n_cells = self._by_type[:, 0]

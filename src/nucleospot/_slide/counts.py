@@ -16,6 +16,7 @@ from nucleospot._errors import NucleospotError, listing, warn
 from nucleospot._slide.genes import gene_namings
 from nucleospot._slide.matrix import open_rows
 from nucleospot._store.records import fingerprint
+from nucleospot._tiling.threads import map_threads
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -120,13 +121,14 @@ class Counts:
 
     def _check_if_in_memory(self) -> None:
         """A matrix in memory is checked once, now. One in a file is checked as it is read."""
+
+        def is_in_order(rows: tuple[int, int]) -> bool:
+            block = self._source.read(*rows)
+            self._check(block, range(*rows))
+            return block.has_canonical_format
+
         if self._source.in_memory:
-            in_order = True
-            for start, stop in self.blocks():
-                block = self._source.read(start, stop)
-                self._check(block, range(start, stop))
-                in_order &= block.has_canonical_format
-            self._clean = in_order
+            self._clean = False not in list(map_threads(is_in_order, self.blocks()))
 
     def _sample_rows(self) -> np.ndarray:
         """A few runs of rows, placed where the values are."""

@@ -17,6 +17,7 @@ from nucleospot._slide.reference_files import open_cells, open_reference
 from nucleospot._slide.signature_table import types_by_genes
 from nucleospot._store.records import fingerprint
 from nucleospot._tiling.progress import progress
+from nucleospot._tiling.threads import map_threads
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -56,7 +57,7 @@ class Reference:
         moments = TypeMoments(len(self.types), genes.reference_columns, len(genes.names))
         with progress("Reading the reference", total=len(self.codes), unit="cell") as bar:
             for rows, cells in self.counts.scan():
-                moments.add(cells, self.codes[rows])
+                moments.add(cells, self.codes[rows], map_threads)
                 bar.update(cells.shape[0])
         summary = moments.summary()
         if self.has_cells:
