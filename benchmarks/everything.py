@@ -1,6 +1,6 @@
 """Time and peak memory of every public function and command, each beside its fastest peer or its floor.
 
-    python benchmarks/everything.py FOLDER [--peers PYTHON] [--spots 50 500 5000] [--only TEXT]
+    python benchmarks/everything.py FOLDER [--peers PYTHON] [--spots 50 500 5000] [--only NAME]
 
 FOLDER keeps the inputs and, in figures.jsonl, every figure; a later call replaces those that it measures
 again. everything_peers.py says what the peers' Python needs. S3 is a local moto server, and the cluster has
@@ -37,6 +37,10 @@ def note(folder, **figure):
         print(json.dumps(figure), file=file)
 
 
+def is_wanted(name, options):
+    return name.startswith(tuple(options.only))
+
+
 def fresh_copy(inputs, scratch, interface):
     place = Path(tempfile.mkdtemp(dir=scratch), "copy")
     if interface != "s3":
@@ -51,7 +55,7 @@ def time_functions(options):
     """In a new process, so that the first round is cold."""
     import everything_floors
     from distributed import Client
-    from everything_cases import Bench, cases
+    from everything_cases import NEEDED, Bench, cases
     from everything_inputs import Inputs
 
     gc.freeze()  # or collecting before each call would take longer than most calls
@@ -67,7 +71,9 @@ def time_functions(options):
                 Path(scratch, "out").mkdir()
                 bench = Bench(interface, place, n_spots)
                 for case in cases(bench, everything_floors.Floors(bench, prices)):
-                    wanted, is_warm = options.only in case.name, state == "warm"
+                    wanted, is_warm = is_wanted(case.name, options), state == "warm"
+                    if not wanted and case.name not in NEEDED:
+                        continue
                     found = measuring.call(
                         case.call, REPEAT_SECONDS * (wanted and is_warm and case.repeatable)
                     )
@@ -105,7 +111,7 @@ def time_peers(options):
     too_slow = set()
     for n_spots in options.spots:
         for case, peer, ready in Peers(options.folder / f"{n_spots}-finished").cases():
-            if options.only not in case or (case, peer) in too_slow:
+            if not is_wanted(case, options) or (case, peer) in too_slow:
                 continue
             try:
                 call = ready()
@@ -121,7 +127,7 @@ def time_peers(options):
 
 
 def child(options, python, job, *arguments, **environment):
-    common = (options.folder, "--job", job, "--only", options.only, "--spots", *options.spots)
+    common = (options.folder, "--job", job, "--only", *options.only, "--spots", *options.spots)
     line = [python, __file__, *map(str, (*common, *arguments))]
     subprocess.run(line, check=True, env=os.environ | {"MPLBACKEND": "agg"} | environment)
 
@@ -143,9 +149,9 @@ def time_all(options):
                 functions(
                     "--first", "compiling", NUMBA_CACHE_DIR=stack.enter_context(tempfile.TemporaryDirectory())
                 )
-            if not options.only.startswith("nucleospot"):
+            if options.only != ["nucleospot"]:
                 functions("--scheduler", scheduler)
-            if interface != "memory" and options.only in "nucleospot":
+            if interface != "memory" and is_wanted("nucleospot", options):
                 time_commands(options, interface, scheduler)
     if options.peers:
         child(options, options.peers, "peers")
@@ -157,9 +163,7 @@ def main():
     parser.add_argument("--peers", metavar="PYTHON")
     parser.add_argument("--spots", type=int, nargs="+", default=[50, 500, 5_000])
     parser.add_argument("--interfaces", nargs="*", choices=INTERFACES, default=INTERFACES)
-    parser.add_argument(
-        "--only", default="", metavar="TEXT", help="in a case's name; 'nucleospot' for commands"
-    )
+    parser.add_argument("--only", nargs="+", default=[""], metavar="NAME", help="such as pl., or nucleospot")
     for hidden, default in {"--job": "all", "--first": "cold", "--scheduler": ""}.items():
         parser.add_argument(hidden, default=default, help=argparse.SUPPRESS)
     options = parser.parse_args()

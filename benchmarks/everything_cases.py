@@ -20,6 +20,11 @@ import nucleospot as ns
 TYPES = {"cell_type_key": "cell_type"}
 N_ASKED_GENES = 20
 RESULTS = ("spot_proportions", "nucleus_boundaries", "nucleus_labels", "cell_boundaries", "cell_labels")
+# Later cases build on these.
+NEEDED = (
+    *("im.segment_nuclei", "im.expand_nuclei", "tl.deconvolve", "tl.count_cells", "tl.assign_cell_types"),
+    *("tl.decompose", "tl.impute", "io.write"),
+)
 
 
 class Case(NamedTuple):

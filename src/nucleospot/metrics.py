@@ -28,8 +28,23 @@ Table: TypeAlias = pd.DataFrame | np.ndarray
 _TINY = 1e-300  # gives 0 log 0 its limit
 
 
+def _sums(values: np.ndarray) -> np.ndarray:
+    return np.einsum("st->s", values, dtype=np.float64)  # `sum` is slow along a short axis
+
+
 def _dots(p: np.ndarray, q: np.ndarray) -> np.ndarray:
-    return np.einsum("st,st->s", p, q)
+    return np.einsum("st,st->s", p, q, dtype=np.float64)
+
+
+def _floats(table: Table) -> np.ndarray:
+    """Float32 is not copied here. It is widened as it is used."""
+    values = np.asarray(table)
+    return values if values.dtype == np.float32 else np.asarray(table, np.float64)
+
+
+def _errors(estimated: Table, truth: Table) -> tuple[np.ndarray, pd.DataFrame]:
+    p, q, labels = _aligned(estimated, truth)
+    return np.subtract(p, q, dtype=np.float64), labels
 
 
 def _in_order_of(truth: pd.DataFrame, estimated: pd.DataFrame) -> pd.DataFrame:
@@ -51,7 +66,7 @@ def _aligned(estimated: Table, truth: Table) -> tuple[np.ndarray, np.ndarray, pd
     """Both tables' values on the spots that can be scored, and a table with those spots' labels."""
     if isinstance(estimated, pd.DataFrame) and isinstance(truth, pd.DataFrame):
         estimated = _in_order_of(truth, estimated)
-    p, q = np.asarray(estimated, np.float64), np.asarray(truth, np.float64)
+    p, q = _floats(estimated), _floats(truth)
     if p.shape != q.shape or p.ndim != 2:
         raise NucleospotError(f"The tables have shapes {p.shape} and {q.shape}. Give both as spots x types.")
     labelled = estimated if isinstance(estimated, pd.DataFrame) else pd.DataFrame(truth)
@@ -74,13 +89,14 @@ def rmse(estimated: Table, truth: Table, *, per: Literal["type", "spot"] | None 
     >>> rmse(np.array([[0.75, 0.25]]), np.array([[1.0, 0.0]]))
     0.25
     """
-    p, q, labels = _aligned(estimated, truth)
+    errors, labels = _errors(estimated, truth)
+    squares = np.square(errors, out=errors)
     if per is None:
-        return float(np.sqrt(np.mean((p - q) ** 2)))
+        return float(np.sqrt(squares.mean()))
     if per not in ("type", "spot"):
         raise NucleospotError(f"per is {per!r}. Set it to 'type', 'spot' or None.")
     axis = 0 if per == "type" else 1
-    return pd.Series(np.sqrt(np.mean((p - q) ** 2, axis=axis)), labels.axes[1 - axis])
+    return pd.Series(np.sqrt(squares.mean(axis=axis)), labels.axes[1 - axis])
 
 
 def jsd(estimated: Table, truth: Table) -> pd.Series:
@@ -94,28 +110,28 @@ def jsd(estimated: Table, truth: Table) -> pd.Series:
     [0.833, 0.0]
     """
     p, q, labels = _aligned(estimated, truth)
-    p, q = p / p.sum(axis=1, keepdims=True), q / q.sum(axis=1, keepdims=True)
+    p, q = (part / _sums(part)[:, None] + _TINY for part in (p, q))
     middle = (p + q) / 2
-    divergence = sum(_dots(part, np.log((part + _TINY) / (middle + _TINY))) for part in (p, q)) / 2
+    divergence = sum(_dots(part, np.log(part / middle)) for part in (p, q)) / 2
     return pd.Series(np.sqrt(np.maximum(divergence, 0)), labels.index)
 
 
 def absolute_error(estimated: Table, truth: Table) -> pd.Series:
     """Each spot's sum of absolute differences, from 0 to 2. Lower is better."""
-    p, q, labels = _aligned(estimated, truth)
-    return pd.Series(np.abs(p - q).sum(axis=1), labels.index)
+    errors, labels = _errors(estimated, truth)
+    return pd.Series(_sums(np.abs(errors, out=errors)), labels.index)
 
 
 def square_error(estimated: Table, truth: Table) -> pd.Series:
     """Each spot's sum of squared differences, from 0 to 2. Lower is better."""
-    p, q, labels = _aligned(estimated, truth)
-    return pd.Series(((p - q) ** 2).sum(axis=1), labels.index)
+    errors, labels = _errors(estimated, truth)
+    return pd.Series(_dots(errors, errors), labels.index)
 
 
 def fraction_correct(estimated: Table, truth: Table) -> pd.Series:
     """Each spot's fraction of cells that are given the right type. Higher is better."""
     p, q, labels = _aligned(estimated, truth)
-    return pd.Series(np.minimum(p, q).sum(axis=1), labels.index)
+    return pd.Series(_sums(np.minimum(p, q)), labels.index)
 
 
 def _cosines(p: np.ndarray, q: np.ndarray) -> np.ndarray:
@@ -132,7 +148,9 @@ def cosine_similarity(estimated: Table, truth: Table) -> pd.Series:
 def pearson(estimated: Table, truth: Table) -> pd.Series:
     """Each spot's Pearson correlation over types; NaN where a row is constant. Higher is better."""
     p, q, labels = _aligned(estimated, truth)
-    return pd.Series(_cosines(p - p.mean(axis=1)[:, None], q - q.mean(axis=1)[:, None]), labels.index)
+    return pd.Series(
+        _cosines(*(part - _sums(part)[:, None] / part.shape[1] for part in (p, q))), labels.index
+    )
 
 
 def score(estimated: Table, truth: Table) -> pd.Series:

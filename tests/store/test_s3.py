@@ -1,3 +1,7 @@
+import json
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import s3fs
@@ -83,3 +87,22 @@ def test_a_bucket_that_refuses_writes_fails_early_and_leaks_nothing(
 def test_broken_storage_options_are_not_echoed():
     result = CliRunner().invoke(main, ["demo", "out.zarr", "--storage-options", f"{{'secret': '{SECRET}'}}"])
     assert (result.exit_code, SECRET in result.output) == (2, False)
+
+
+def test_a_command_with_a_remote_h5ad_ends_cleanly(s3_options, pristine_store, run_options):
+    s3fs.S3FileSystem(**s3_options).put(str(run_options["reference"]), "slides/cells.h5ad")
+    arguments = [
+        "run",
+        pristine_store,
+        "--reference",
+        "s3://slides/cells.h5ad",
+        "--model",
+        "bundled",
+        "--dry-run",
+    ]
+    arguments += ["--cell-type-key", "cell_type", "--storage-options", json.dumps(s3_options)]
+    done = subprocess.run([sys.executable, "-m", "nucleospot", *arguments], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (
+        0,
+        "The dry run found no problem, and wrote nothing.",
+    )

@@ -1,7 +1,9 @@
 """A reference of labelled cells or of signatures, from memory, a file or a URL."""
 
 import os
+import weakref
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -111,9 +113,15 @@ def load_reference(
         return _from_table(given)
     source = f"The reference's obs[{cell_type_key!r}]"
     if in_file:
-        labels, slots = open_cells(given, cell_type_key)
-        types, codes = encode_labels(labels, source)
-        return Reference(types, choose_counts(slots, layer=layer, what=_WHAT, option=option), codes)
+        with ExitStack() as opened:
+            if hasattr(given, "close"):
+                opened.callback(given.close)
+            labels, slots = open_cells(given, cell_type_key)
+            types, codes = encode_labels(labels, source)
+            counts = choose_counts(slots, layer=layer, what=_WHAT, option=option)
+            # HDF5 would crash in closing a remote file that is still open when Python has ended.
+            weakref.finalize(counts, opened.pop_all().close)
+        return Reference(types, counts, codes)
     if not hasattr(given, "obs"):
         raise NucleospotError(
             f"The reference is a {type(given).__name__}. Pass an AnnData of cells, a DataFrame of "

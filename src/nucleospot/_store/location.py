@@ -15,7 +15,7 @@ from nucleospot._errors import NucleospotError
 StoreLike = str | os.PathLike[str] | UPath
 MARKERS = ("zarr.json", ".zgroup")  # the file that makes a folder a group, in zarr v3 and v2
 # HDF5 and TIFF readers jump between a few places. fsspec would fetch 50 MB anew at each jump.
-RANDOM_ACCESS = {"cache_type": "blockcache", "block_size": 2**23}
+RANDOM_ACCESS = {"cache_type": "blockcache", "block_size": 2**25, "cache_options": {"maxblocks": 8}}
 _CLIENT_LIBRARIES = ("botocore", "aiobotocore", "aiohttp")
 
 

@@ -33,10 +33,16 @@ def lazy_rows(
 
 def load_rows(matrix: Any, description: str) -> sparse.csr_matrix:
     """Compute a lazy matrix, in little more memory than the result takes."""
-    data, indices, lengths = np.empty(0, matrix.dtype), np.empty(0, np.int32), [np.zeros(1, np.int64)]
+    arrays, lengths, n = [np.empty(0, matrix.dtype), np.empty(0, np.int32)], [np.zeros(1, np.int64)], 0
     for block in stream_blocks(matrix, description):
-        for whole, part in ((data, block.data), (indices, block.indices)):
-            whole.resize(len(whole) + len(part), refcheck=False)  # in place, so there is never a second copy
-            whole[len(whole) - len(part) :] = part
+        if n == 0:  # fresh memory fills several times faster than enlarged memory, and is free until then
+            expected = int(1.25 * block.nnz * matrix.shape[0] / max(block.shape[0], 1))
+            arrays = [np.empty(expected, array.dtype) for array in arrays]
+        for array, part in zip(arrays, (block.data, block.indices), strict=True):
+            array.resize(max(len(array), n + block.nnz), refcheck=False)  # in place, without a second copy
+            array[n : n + block.nnz] = part
         lengths.append(np.diff(block.indptr))
-    return sparse.csr_matrix((data, indices, np.cumsum(np.concatenate(lengths))), matrix.shape)
+        n += block.nnz
+    for array in arrays:
+        array.resize(n, refcheck=False)
+    return sparse.csr_matrix((*arrays, np.cumsum(np.concatenate(lengths))), matrix.shape)

@@ -190,7 +190,10 @@ def _paint(cells: AnnData, size: float, rng: np.random.Generator) -> np.ndarray:
     axes = looks[:, :2] * rng.lognormal(0, 0.1, (len(looks), 2))
     darkness = np.clip(looks[:, 2] + rng.normal(0, 0.12, len(looks)), 0, 1)
     side = int(size / _MICRONS_PER_PIXEL)
-    mask = ndimage.zoom(depth, side / len(depth), order=1, grid_mode=True, mode="nearest") > 0
+    stretch = ndimage.zoom(
+        np.eye(len(depth)), (side / len(depth), 1), order=1, grid_mode=True, mode="nearest"
+    )
+    mask = stretch @ depth @ stretch.T > 0  # one axis at a time
     angles = rng.uniform(0, np.pi, len(looks))
     return paint_slide(
         centres, axes, angles, darkness, microns_per_pixel=_MICRONS_PER_PIXEL, tissue=mask, rng=rng

@@ -18,6 +18,7 @@ from nucleospot._slide.reference import Reference
 from nucleospot._slide.spots import Spots
 from nucleospot._tiling.execute import active_client, as_task, compute_tasks
 
+_BLOCKS_BETWEEN_CHOICES = 16
 _delayed = partial(dask.delayed, pure=False, traverse=False)
 
 
@@ -77,14 +78,20 @@ class SlideProblem:
         return self._spots.only(genes).rows(rows)
 
     def reference_cells(self, per_type: int, genes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        cells, codes, kept = self._cells, self._cell_codes, []
+        columns = cells.only(genes).columns
         # Not as tasks: a reference in an open HDF5 file cannot travel to a cluster.
-        surveys = [self._cells.survey(*block, self._salts)[:2] for block in self._cells.counts.blocks()]
-        totals, keys = (np.concatenate(parts) for parts in zip(*surveys, strict=True))
-        rows = np.flatnonzero((totals > 0) & (self._cell_codes >= 0))
-        rows = rows[np.lexsort((keys[rows], self._cell_codes[rows]))]
-        codes = self._cell_codes[rows]
-        rows = rows[np.arange(len(rows)) - np.searchsorted(codes, codes) < per_type]
-        return self._cells.only(genes).rows(rows).toarray(), totals[rows], self._cell_codes[rows]
+        for start, stop in cells.counts.blocks():
+            block = cells.counts.rows(start, stop)
+            totals, keys, _ = survey(block, cells.columns, self._salts)
+            rows = _lowest_keys(keys, np.where(totals > 0, codes[start:stop], -1), per_type)
+            kept.append(
+                (project(block[rows], columns, len(genes)), totals[rows], keys[rows], codes[start + rows])
+            )
+            if len(kept) == _BLOCKS_BETWEEN_CHOICES:
+                kept = [_chosen(kept, per_type)]
+        counts, totals, _, codes = _chosen(kept, per_type)
+        return counts.toarray(), totals, codes
 
     def map(
         self,
@@ -104,6 +111,21 @@ class SlideProblem:
                 nearby = None if neighbours is None else (reader, neighbours[rows])
                 tasks.append(_delayed(_solve_batch)(solver, block, start, rows, nearby))
         return compute_tasks(tasks, "Deconvolving")
+
+
+def _lowest_keys(keys: np.ndarray, codes: np.ndarray, per_type: int) -> np.ndarray:
+    """Each type's rows with the lowest keys, by type and then by key. A code of -1 is left out."""
+    rows = np.flatnonzero(codes >= 0)
+    rows = rows[np.lexsort((keys[rows], codes[rows]))]
+    return rows[np.arange(len(rows)) - np.searchsorted(codes[rows], codes[rows]) < per_type]
+
+
+def _chosen(candidates: list[tuple[Any, ...]], per_type: int) -> tuple[Any, ...]:
+    """One sample from several, each of counts, totals, keys and codes."""
+    counts, *columns = zip(*candidates, strict=True)
+    totals, keys, codes = map(np.concatenate, columns)
+    rows = _lowest_keys(keys, codes, per_type)
+    return sparse.vstack(counts, format="csr")[rows], totals[rows], keys[rows], codes[rows]
 
 
 def _solve_batch(

@@ -9,6 +9,7 @@ from nucleospot._core.kernels import kernel
 from nucleospot._core.segmentation.stain import EOSIN, HAEMATOXYLIN
 
 _TEXTURE_SIDE = 512
+_STRIP = 8  # rows that stay in the cache
 _GLASS = 244.0
 
 
@@ -133,12 +134,13 @@ def paint_slide(
     )
     haematoxylin, cover, _ = nuclei.paint(_tiled(noise(rng, 0.4 * micron), shape), rng)
     fibres = 0.2 * noise(rng, 5 * micron, 0.8 * micron) + 0.15 * noise(rng, 6 * micron)
-    eosin = _tiled(0.45 * np.clip(1 + fibres + 0.08 * noise(rng, 0.5 * micron), 0.1, None), shape) * tissue
-    eosin *= 1 - 0.6 * cover
-    haematoxylin += 0.2 * eosin
-    grain = _tiled(1.2 * noise(rng, 0.3), shape)
+    fabric = 0.45 * np.clip(1 + fibres + 0.08 * noise(rng, 0.5 * micron), 0.1, None)
+    fabric, grain = (_tiled(part, (_TEXTURE_SIDE, shape[1])) for part in (fabric, 1.2 * noise(rng, 0.3)))
     image = np.empty((*shape, 3), np.uint8)
-    for channel in range(3):
-        light = _GLASS * np.exp(-HAEMATOXYLIN[channel] * haematoxylin - EOSIN[channel] * eosin)
-        image[..., channel] = np.clip(light + grain, 0, 255)
+    for rows in np.split(np.arange(shape[0]), np.arange(_STRIP, shape[0], _STRIP)):
+        eosin = fabric[rows % _TEXTURE_SIDE] * tissue[rows] * (1 - 0.6 * cover[rows])
+        nuclear = haematoxylin[rows] + 0.2 * eosin
+        for channel in range(3):
+            light = _GLASS * np.exp(-HAEMATOXYLIN[channel] * nuclear - EOSIN[channel] * eosin)
+            image[rows[0] : rows[-1] + 1, :, channel] = np.clip(light + grain[rows % _TEXTURE_SIDE], 0, 255)
     return image
