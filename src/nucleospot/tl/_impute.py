@@ -84,11 +84,7 @@ def impute(
         pieces = layout.lattice.pieces[layout.anchors[between]]
         types[between] = balanced_types(probabilities[between], layout.points[between], pieces)
 
-    counts = SpotCounts(slide.deconvolved.counts(), layout.rows)
-    model = ExpressionModel.from_uns(
-        decomposed.uns[_keys.EXPRESSION_MODEL], layout.lattice, layout.rows, slide.cell_counts
-    )
-    model = model.by_smoothing(counts) if method == "kernel" else model
+    model = _expression_model(slide, decomposed, method)
     keys = molecules.keys(slide.nuclei.obs[_keys.CELL_ID].to_numpy(), seed + 1)
     matrix = _add_drawn_counts(decomposed.X, model, layout, types, keys, gene_ranks(decomposed.var))
     table = replace_counts(decomposed, matrix if lazy else load_rows(matrix, "Imputing expression"))
@@ -127,6 +123,14 @@ def _predict_types(
         return field, variance
     features = normal_scores(slide.nuclei.features)[cells]
     return Classifier(**learned["classifier"]).probabilities(field, features), variance
+
+
+def _expression_model(slide: Counted, table: AnnData, method: str) -> ExpressionModel:
+    """The spots' counts are checked here, and let go before the cells' are drawn."""
+    layout, stored = slide.layout, table.uns[_keys.EXPRESSION_MODEL]
+    counts = SpotCounts(slide.deconvolved.counts(), layout.rows)
+    model = ExpressionModel.from_uns(stored, layout.lattice, layout.rows, slide.cell_counts)
+    return model.by_smoothing(counts) if method == "kernel" else model
 
 
 def _add_drawn_counts(
