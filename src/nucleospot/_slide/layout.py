@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -11,9 +10,6 @@ from scipy.spatial import KDTree
 from nucleospot import _keys
 from nucleospot._core.cells.lattice import Lattice, curve_order, side_by_side, typical_spacing
 from nucleospot._slide.results import Deconvolved, Nuclei
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

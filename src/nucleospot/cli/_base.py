@@ -14,8 +14,8 @@ from nucleospot._errors import NucleospotError, NucleospotWarning
 
 class Commands(click.Group):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # The libraries make a million lasting objects. Searching them for garbage, as they load and again
-        # at exit, would take a third of a short command's time.
+        # The libraries make many lasting objects. Searching them for garbage, as they load and again
+        # at exit, would slow a short command.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
         return super().__call__(*args, **kwargs)

@@ -15,7 +15,7 @@ from nucleospot._slide.counts import Counts, find_counts
 from nucleospot._slide.genes import GeneMatch, match_genes
 from nucleospot._slide.reference import Reference, ReferenceLike, load_reference
 from nucleospot._slide.spots import Spots, find_spots
-from nucleospot._store.records import Record, add_element, require_free, stamp
+from nucleospot._store.records import Record, deliver_table, require_free
 from nucleospot._tiling.threads import single_threaded
 from nucleospot.tl._deconvolve_problem import SlideProblem
 from nucleospot.tl._deconvolve_result import add_to_anndata, proportions_table, require_free_slots
@@ -56,15 +56,11 @@ class DeconvolutionPlan:
     def execute(self) -> AnnData | None:
         """Compute the result, and add it to the data or return it."""
         table = self._table()
-        name = _keys.element_name(_keys.SPOT_PROPORTIONS, self.key_added)
-        if not self.inplace:
-            stamp(table, name, self.record)
-            return table
-        if isinstance(self.data, AnnData):
+        if self.inplace and isinstance(self.data, AnnData):
             add_to_anndata(self.data, table, self.record, self.key_added)
-        else:
-            add_element(self.data, name, table, self.record)
-        return None
+            return None
+        name = _keys.element_name(_keys.SPOT_PROPORTIONS, self.key_added)
+        return deliver_table(self.data, name, table, self.record, self.inplace)
 
     def _table(self) -> AnnData:
         given = self.record.parameters

@@ -39,8 +39,7 @@ class _Reader:
         return project(self.counts.rows(start, stop), self.columns, self.n_genes)
 
     def rows(self, rows: np.ndarray) -> sparse.csr_array:
-        ascending, places = np.unique(rows, return_inverse=True)
-        return project(self.counts.take(ascending), self.columns, self.n_genes)[places]
+        return project(self.counts.take(rows), self.columns, self.n_genes)
 
     def survey(self, start: int, stop: int, salts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return survey(self.counts.rows(start, stop), self.columns, salts)
